@@ -95,6 +95,28 @@ def contenders(parameters: list[torch.Tensor], max_norm: float) -> dict[str, Cal
     return calls
 
 
+def clipper_contenders(parameters: list[torch.Tensor], max_norm: float) -> dict[str, Call]:
+    """Unscaling and clipping, and what a threshold adds."""
+    optimizer, scaler = torch.optim.SGD(parameters), torch.amp.GradScaler(DEVICE, init_scale=2.0)
+    scaler.scale(torch.ones((), device=DEVICE))
+
+    def theirs() -> None:
+        scaler.unscale_(optimizer)
+        torch.nn.utils.clip_grad_norm_(parameters, max_norm)
+        scaler.update(2.0)
+
+    def ours(limit: float | fastclip.ZScore | fastclip.Percentile) -> Call:
+        clipper = fastclip.Clipper(optimizer, limit, scaler=scaler)
+        return lambda: (clipper.clip_(), scaler.update(2.0))
+
+    return {
+        "torch": theirs,
+        "Clipper": ours(max_norm),
+        "Clipper, ZScore": ours(fastclip.ZScore(high=max_norm)),
+        "Clipper, Percentile": ours(fastclip.Percentile(90, 100, max_norm)),
+    }
+
+
 def rows(
     name: str, dtype: torch.dtype, stopwatch: Stopwatch, bandwidth: float, rounds: int
 ) -> Iterator[list[str]]:
@@ -112,13 +134,18 @@ def rows(
     norm = fastclip.get_total_norm(grads).item()
 
     # A clip must read twice and write once; under the limit it need only read.
-    for case, max_norm, passes in (("clipping", norm / 2, 3), ("under", norm * 1000, 1)):
-        restore = partial(torch._foreach_copy_, grads, saved)
-        timings = stopwatch.race(contenders(parameters, max_norm), restore, rounds)
-        slower, baseline = sorted(
-            ("torch", "torch, foreach=False"), key=lambda each: -timings[each][0].median
-        )
-        del timings[slower]
+    cases = [
+        ("clipping", contenders(parameters, norm / 2), 3),
+        ("under", contenders(parameters, norm * 1000), 1),
+    ]
+    if dtype == torch.float32:
+        cases.append(("loss scale", clipper_contenders(parameters, norm / 4), 3))
+    for case, calls, passes in cases:
+        timings = stopwatch.race(calls, partial(torch._foreach_copy_, grads, saved), rounds)
+        theirs = [each for each in timings if each.startswith("torch")]
+        baseline, *slower = sorted(theirs, key=lambda each: timings[each][0].median)
+        for each in slower:
+            del timings[each]
         for contender, times in timings.items():
             speed = passes * size / times[2].median
             yield [
@@ -133,7 +160,7 @@ def main(arguments: list[str] | None = None) -> None:
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     parser.add_argument("--workloads", nargs="+", choices=list(SHAPES), default=list(SHAPES))
-    parser.add_argument("--rounds", type=int, default=15, help="timed calls of each contender")
+    parser.add_argument("--rounds", type=int, default=9, help="timed calls of each contender")
     options = parser.parse_args(arguments)
     if options.rounds < 2:
         parser.error("--rounds must be 2 or more")

@@ -22,12 +22,18 @@ def _views(buffers: list[Tensor], many: bool) -> list[Tensor]:
     return [*views, *buffers[-1][_LONG:].split(1)] if many else views
 
 
-def _differs(got: Tensor, want: Tensor) -> bool:
+def _compare(what: str, got: Tensor, want: Tensor) -> None:
     tolerance = max(2e-6, 2 * torch.finfo(want.dtype).eps)
-    return not torch.allclose(got.cpu().double(), want.double(), tolerance, 0)
+    torch.testing.assert_close(
+        got.cpu().double(),
+        want.double(),
+        rtol=tolerance,
+        atol=0,
+        msg=lambda numbers: f"wrong {what}. {' '.join(numbers.split())}",
+    )
 
 
-def _mismatch(kernels: Kernels, device: torch.device, dtypes: Sequence[torch.dtype]) -> str | None:
+def _check(kernels: Kernels, device: torch.device, dtypes: Sequence[torch.dtype]) -> None:
     # A fixed pattern leaves the random state alone. It is exact in every dtype.
     pattern = torch.arange(_LONG + _MANY, dtype=torch.float64, device="cpu") % 61 - 20
     for many in (False, True):
@@ -35,13 +41,11 @@ def _mismatch(kernels: Kernels, device: torch.device, dtypes: Sequence[torch.dty
         got = [buffer.to(device, copy=True) for buffer in want]
         (tensors,), _ = C.split(_views(got, many), None, False, False)
         batch, reference = kernels(tensors), TorchBatch(_views(want, many))
-        if not many and _differs(batch.stats(), reference.stats()):
-            return "its statistics differ from torch's"
-        if _differs(batch.clip(2.0, 1000.0), reference.clip(2.0, 1000.0)):
-            return "its norm differs from torch's"
-        if any(map(_differs, got, want)):
-            return "its clipped values differ from torch's"
-    return None
+        if not many:
+            _compare("statistics", batch.stats(), reference.stats())
+        _compare("norm", batch.clip(2.0, 1000.0), reference.clip(2.0, 1000.0))
+        for pair in zip(got, want, strict=True):
+            _compare("clipped values", *pair)
 
 
 @contextmanager
@@ -63,9 +67,9 @@ def failure(
     """How ``kernels`` failed on ``device``, or None if they agree with torch."""
     try:
         with _free_to_wait(device):
-            reason = _mismatch(kernels, device, dtypes)
+            _check(kernels, device, dtypes)
     except torch.OutOfMemoryError:
         raise  # That says nothing about the kernels, so the next call checks again.
     except Exception as error:  # Triton's compiler raises many kinds.
-        reason = f"{type(error).__name__}: {error}"
-    return reason and f"failed its self-check on {device}: {reason}"
+        return f"failed its self-check on {device}: {type(error).__name__}: {error}"
+    return None

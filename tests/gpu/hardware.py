@@ -2,12 +2,13 @@
 
 import os
 from contextlib import contextmanager
+from unittest import mock
 
 import pytest
 import torch
 
 import fastclip
-from fastclip._backends import cuda, triton
+from fastclip._backends import cuda, self_check, triton
 from tests.targets import Target
 
 
@@ -17,10 +18,10 @@ def on_gpu(backend):
         pytest.skip("needs a GPU")
     if backend == "triton" and os.environ.get("TRITON_INTERPRET") == "1":
         pytest.skip("Triton's interpreter is on")
-    # Only a back end that is absent is skipped. One that fails its self-check fails the test.
     if reason := {"cuda": cuda, "triton": triton}[backend].problem():
         pytest.skip(f"no {backend} back end: {reason}")
-    with fastclip.use_backend(backend):
+    # test_selection.py has the self-check. Here a fault must fail only the tests that meet it.
+    with mock.patch.object(self_check, "failure", lambda *_: None), fastclip.use_backend(backend):
         target = Target(f"{backend}_gpu", "cuda")
         if backend == "triton":
             target.examples = 6  # Each new mix of dtypes is another compilation.

@@ -1,11 +1,12 @@
 """Per-sample gradients and the RAT solve on a GPU."""
 
 import warnings
+from contextlib import nullcontext
 
 import pytest
 import torch
 
-from fastclip import flat_grads
+from fastclip import flat_grads, natural
 from fastclip.per_sample import jacobian
 from fastclip.rat import solve
 from tests.per_sample.oracle import (
@@ -21,7 +22,7 @@ DEVICE = "cuda"
 
 pytestmark = [
     pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU"),
-    pytest.mark.filterwarnings("ignore:jacobian fell back"),
+    pytest.mark.filterwarnings("error:jacobian fell back"),
 ]
 
 # Models whose fn holds no tensor of its own, so that they can be moved.
@@ -33,10 +34,10 @@ MOVABLE = [
 ]  # fmt: skip
 
 
-def on_device(case, dtype=torch.float32):
+def on_device(case, dtype=torch.float32, device=DEVICE):
     fn, model, batch = case
-    moved = [t.to(DEVICE, dtype if t.is_floating_point() else None) for t in batch]
-    return fn, model.to(DEVICE, dtype), moved
+    moved = [t.to(device, dtype if t.is_floating_point() else None) for t in batch]
+    return fn, model.to(device, dtype), moved
 
 
 def problem(copies=1, dtype=torch.float32, **options):
@@ -50,9 +51,25 @@ def problem(copies=1, dtype=torch.float32, **options):
 
 @pytest.mark.parametrize("name", MOVABLE)
 def test_methods_equal_a_loop(name):
-    fn, model, batch = on_device(CASES[name].build(), torch.float64)
-    dense = loop_jacobian(fn, model, *batch)[0]
-    assert_methods_match(jacobian(fn, model, *batch), model, dense, 1e-11)
+    # On a GPU, torch's weight_norm takes a float32 square root even in float64.
+    fn, model, batch = on_device(CASES[name].build(), torch.float64, "cpu")
+    dense = loop_jacobian(fn, model, *batch)[0].to(DEVICE)
+    fn, model, batch = on_device((fn, model, batch), torch.float64)
+    with pytest.warns(match="jacobian fell back") if CASES[name].loops else nullcontext():
+        jac = jacobian(fn, model, *batch)
+    assert_methods_match(jac, model, dense, 1e-11)
+
+
+@pytest.mark.parametrize("kind", ["Diagonal", "KFAC", "EKFAC", "ConjugateGradient"])
+def test_preconditioners_equal_those_on_the_cpu(kind):
+    case, steps = gaussian_policy(64, observations=5, actions=2, hidden=(8,)), []
+    for device in ("cpu", DEVICE):
+        fn, model, batch = on_device(case, torch.float64, device)
+        jac, fisher = jacobian(fn, model, *batch), getattr(natural, kind)(model)
+        fisher.update(jac)
+        gradient = jac.rmatvec(torch.linspace(-1, 1, 64, dtype=torch.float64, device=device))
+        steps.append(fisher.cap_kl(fisher.solve(gradient), 1e-3).cpu())
+    assert relative_error(steps[1], steps[0]) < 1e-8
 
 
 @pytest.mark.parametrize("tf32", [False, True])

@@ -1,7 +1,5 @@
 """What only a GPU can show: streams, graphs, waits, launches and devices."""
 
-import subprocess
-import sys
 from concurrent.futures import ThreadPoolExecutor
 from math import inf
 
@@ -10,7 +8,6 @@ import torch
 from torch.profiler import ProfilerActivity, profile
 
 import fastclip
-from fastclip._backends import cuda, gpu
 from tests.gpu.hardware import never_waiting
 from tests.oracle import (
     REALS,
@@ -49,16 +46,6 @@ def kernels_of(call):
         torch.cuda.synchronize()
     names = [event.name for event in trace.events() if event.device_type.name == "CUDA"]
     return [name for name in names if not name.startswith("Memcpy")]
-
-
-def test_the_first_back_end_that_is_installed_is_chosen():
-    random_states = torch.get_rng_state(), torch.cuda.get_rng_state()
-    assert fastclip.get_total_norm([torch.ones(4, device="cuda")]) == 2
-    assert torch.equal(torch.get_rng_state(), random_states[0])
-    assert torch.equal(torch.cuda.get_rng_state(), random_states[1])
-    installed = [name for name, module in gpu._MODULES.items() if module.problem() is None]
-    chosen = fastclip.info()["gpus"][f"cuda:{torch.cuda.current_device()}"]
-    assert chosen["backend"] == [*installed, "torch"][0], chosen
 
 
 @pytest.mark.parametrize("count", [6, 1000])
@@ -146,23 +133,6 @@ def test_graph_replay_moves_a_threshold(backend):
         grad.fill_(value)
         graph.replay()
         assert (result.total_norm.item(), result.max_norm.item()) == (2 * value, limit)
-
-
-def test_capture_as_the_very_first_use():
-    if reason := cuda.problem():
-        pytest.skip(reason)
-    code = """
-import torch, fastclip
-tensor, graph = torch.ones(4, device="cuda"), torch.cuda.CUDAGraph()
-with torch.cuda.graph(graph):
-    chosen = fastclip.get_total_norm([tensor])
-    with fastclip.use_backend("cuda"):
-        forced = fastclip.get_total_norm([tensor])
-tensor.fill_(3)
-graph.replay()
-assert chosen == forced == 6
-"""
-    subprocess.run([sys.executable, "-c", code], check=True)
 
 
 @pytest.mark.parametrize("strided", [False, True])

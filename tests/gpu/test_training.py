@@ -8,8 +8,9 @@ import torch
 from torch import nn
 
 import fastclip
+from tests import test_adaptive
 from tests.gpu.hardware import never_waiting
-from tests.oracle import assert_norm, assert_rounded, assert_same, norm64, wide
+from tests.oracle import REALS, assert_norm, assert_rounded, assert_same, norm64, wide
 
 DEVICE = "cuda"
 
@@ -88,16 +89,30 @@ def test_sparse_gradients_under_loss_scaling(backend):
         assert_rounded(parameter.grad, grad / (norm64(grads) + 1e-6))
 
 
-def test_a_compiled_clip(backend):
+@pytest.mark.parametrize(
+    "compiler", [{"backend": "aot_eager"}, {}, {"mode": "reduce-overhead"}], ids=str
+)
+def test_a_compiled_clip(backend, compiler):
+    torch.compiler.reset()
     model = mlp()
     parameters = list(model.parameters())
     clip = torch.compile(
-        lambda: fastclip.clip_grad_norm_(parameters, 0.1), fullgraph=True, backend="aot_eager"
+        lambda: fastclip.clip_grad_norm_(parameters, 0.1), fullgraph=True, **compiler
     )
-    for batch in torch.randn(2, 32, 17, device=DEVICE):
-        model.zero_grad()
+    for parameter in parameters:  # CUDA graphs write only to inputs that stay in place.
+        parameter.grad = torch.zeros_like(parameter)
+        torch._dynamo.mark_static_address(parameter.grad)
+    for batch in torch.randn(4, 32, 17, device=DEVICE):
+        model.zero_grad(set_to_none=False)
         model(batch).square().sum().backward()
         grads = [wide(parameter.grad) for parameter in parameters]
         assert_norm(clip(), norm64(grads))
         for parameter, grad in zip(parameters, grads, strict=True):
             assert_rounded(parameter.grad, grad * 0.1 / (norm64(grads) + 1e-6))
+
+
+@pytest.mark.parametrize("dtype", REALS, ids=str)
+def test_adaptive_clipping(backend, dtype):
+    shapes = [(), (7,), (5, 9), (3, 2, 4)]
+    weights, grads = ([torch.randn(shape).to(DEVICE, dtype) for shape in shapes] for _ in "wg")
+    test_adaptive.check(weights, grads, 0.5)
