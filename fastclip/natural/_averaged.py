@@ -11,7 +11,8 @@ from torch import Tensor, nn
 from fastclip._arguments import as_count, as_number
 from fastclip.natural._blocks import Block, DiagonalBlock, KroneckerBlock, Rule
 from fastclip.natural._preconditioner import Preconditioner
-from fastclip.per_sample._jacobian import Jacobian, LinearLayer
+from fastclip.per_sample._jacobian import Jacobian
+from fastclip.per_sample._matrix import LinearLayer, Matrix
 from fastclip.per_sample._precision import plain_algebra
 
 
@@ -29,10 +30,10 @@ class _Averaged(Preconditioner):
         A batch that is not finite is left out, which takes one host sync to find; until one is
         finite, results are NaN. A parameter that the batch did not use keeps its estimate.
         """
-        self._check_jacobian(curvature)
+        matrix = self._matrix_of(curvature)
         with plain_algebra(self._device):
-            layers = {layer.weight: layer for layer in self._layers(curvature)}
-            batch = self._batch_blocks(curvature, layers)
+            layers = {layer.weight: layer for layer in self._layers(matrix)}
+            batch = self._batch_blocks(matrix, layers)
             if bool(torch.stack([block.size() for block in batch]).isfinite().all()):
                 past = {block.positions: block for block in self._blocks}
                 used = {position for block in batch for position in block.positions}
@@ -63,19 +64,19 @@ class _Averaged(Preconditioner):
             lines.append(f"  {form:<9}  {', '.join(names[p] for p in block.positions)}")
         return "\n".join(lines)
 
-    def _layers(self, jac: Jacobian) -> Sequence[LinearLayer]:
+    def _layers(self, matrix: Matrix) -> Sequence[LinearLayer]:
         return ()
 
     def _finish(self, block: Block, layers: Mapping[int, LinearLayer]) -> Block:
         return block
 
-    def _batch_blocks(self, jac: Jacobian, layers: Mapping[int, LinearLayer]) -> list[Block]:
+    def _batch_blocks(self, matrix: Matrix, layers: Mapping[int, LinearLayer]) -> list[Block]:
         names = list(self._named)
         blocks: list[Block] = [KroneckerBlock.of(layer, names[p]) for p, layer in layers.items()]
         covered = {position for block in blocks for position in block.positions}
         return blocks + [
-            DiagonalBlock((position,), columns.diag(self._dtype) / jac.shape[0])
-            for position, columns in enumerate(jac._blocks)
+            DiagonalBlock((position,), columns.diag(self._dtype) / matrix.samples)
+            for position, columns in enumerate(matrix.blocks)
             if columns is not None and position not in covered
         ]
 
@@ -158,8 +159,8 @@ class KFAC(_Averaged):
         super().__init__(model, damping, decay)
         self._refresh = as_count(refresh, "refresh")
 
-    def _layers(self, jac: Jacobian) -> Sequence[LinearLayer]:
-        return [layer for layer in jac._linear_layers if layer.left.numel() * layer.right.numel()]
+    def _layers(self, matrix: Matrix) -> Sequence[LinearLayer]:
+        return [layer for layer in matrix.layers if all(layer.shape)]
 
     def _finish(self, block: Block, layers: Mapping[int, LinearLayer]) -> Block:
         if isinstance(block, KroneckerBlock) and not 0 < block.age < self._refresh:

@@ -16,7 +16,7 @@ from torch import Tensor
 from fastclip._backends.batch import widest
 from fastclip.per_sample import _memory
 from fastclip.per_sample._gram import SCRATCH
-from fastclip.per_sample._jacobian import LinearLayer
+from fastclip.per_sample._matrix import LinearLayer
 
 # From a vector's coordinates in a block's basis and the block's eigenvalues, to the result's.
 Rule = Callable[[Tensor, Tensor], Tensor]

@@ -50,7 +50,7 @@ class ConjugateGradient(Preconditioner):
             slopes = self._differentiate(curvature)
             self._product = functools.partial(_hessian_product, slopes, self._parameters)
         else:
-            self._check_jacobian(curvature)
+            self._matrix_of(curvature)
             self._product = lambda v: curvature.rmatvec(curvature.matvec(v) / curvature.shape[0])
         self._updated = True
 

@@ -13,10 +13,10 @@ from torch import Tensor, nn
 from fastclip._arguments import as_bound, as_number
 from fastclip._backends.batch import widest
 from fastclip._flat import refuse_dtensor
-from fastclip.per_sample._jacobian import Jacobian, check_vector
+from fastclip._format import FORMAT_VERSION, check_format
+from fastclip.per_sample._jacobian import Jacobian, check_vector, matrix_of
+from fastclip.per_sample._matrix import Matrix
 from fastclip.per_sample._precision import plain_algebra
-
-_FORMAT_VERSION = 1
 
 
 class Preconditioner(abc.ABC):
@@ -113,13 +113,14 @@ class Preconditioner(abc.ABC):
 
     def state_dict(self) -> dict[str, Any]:
         """Return what past batches have taught; the constructor's arguments are not in it."""
-        return {"format_version": _FORMAT_VERSION, **self._identity()}
+        return {"format_version": FORMAT_VERSION, **self._identity()}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Restore a :meth:`state_dict` of the same class and model, or raise and change nothing."""
         if not isinstance(state, Mapping):
             raise TypeError(f"`state` must come from state_dict(), not be {type(state).__name__}")
-        for key, own in {"format_version": _FORMAT_VERSION, **self._identity()}.items():
+        check_format(state, type(self).__name__, "kind")
+        for key, own in self._identity().items():
             if state.get(key) != own:
                 raise ValueError(
                     f"`state` has {key} {state.get(key)!r}, but this preconditioner has {own!r}; "
@@ -145,17 +146,19 @@ class Preconditioner(abc.ABC):
         # Without names, which wrappers such as torch.compile change.
         return {"kind": type(self).__name__, "shapes": [list(p.shape) for p in self._parameters]}
 
-    def _check_jacobian(self, jac: object) -> None:
+    def _matrix_of(self, jac: object) -> Matrix:
         if not isinstance(jac, Jacobian):
             raise TypeError(
                 f"{type(self).__name__}.update takes the result of fastclip.per_sample.jacobian, "
                 f"not {type(jac).__name__}"
             )
-        if list(map(id, jac._parameters)) != list(map(id, self._parameters)):
+        matrix = matrix_of(jac)
+        if list(map(id, matrix.parameters)) != list(map(id, self._parameters)):
             raise ValueError(
                 "the Jacobian is not of this preconditioner's parameters; take it of the same "
                 "model, and make a new preconditioner after freezing or unfreezing any"
             )
+        return matrix
 
     def _take(self, vector: Tensor, name: str, needs_estimate: bool = True) -> Tensor:
         check_vector(name, vector, sum(self._sizes), "trainable parameter element")

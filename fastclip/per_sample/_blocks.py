@@ -7,6 +7,7 @@ that the same float32 factors also serve float64 algebra.
 from __future__ import annotations
 
 import abc
+import copy
 from collections.abc import Iterator
 
 import torch
@@ -25,6 +26,10 @@ class Block(abc.ABC):
     @abc.abstractmethod
     def tensors(self) -> list[Tensor]:
         """What the block keeps alive."""
+
+    @abc.abstractmethod
+    def select(self, rows: slice) -> Block:
+        """The same columns of a range of H's rows."""
 
     @abc.abstractmethod
     def matvec(self, vector: Tensor) -> Tensor: ...
@@ -60,6 +65,9 @@ class Stored(Block):
 
     def tensors(self) -> list[Tensor]:
         return [self.values]
+
+    def select(self, rows: slice) -> Stored:
+        return Stored(self.values[rows], self.form)
 
     def _slabs(self, dtype: torch.dtype) -> Iterator[Tensor]:
         """Ranges of columns, so that no conversion or square doubles the memory held."""
@@ -124,6 +132,18 @@ class Lookups(Block):
 
     def tensors(self) -> list[Tensor]:
         return [self.values, self.rows, self.samples]
+
+    def select(self, rows: slice) -> Lookups:
+        part, (start, stop, _) = copy.copy(self), rows.indices(self.count)
+        inside = (self.samples >= start) & (self.samples < stop)
+        part.count, samples = stop - start, self.samples - start
+        if _precision.may_look(inside):
+            part.rows, part.samples = self.rows[inside], samples[inside]
+            part.values = self.values[inside]
+        else:
+            part.samples = samples.clamp(0, part.count - 1)
+            part.values = self.values.where(inside[:, None], 0)
+        return part
 
     def _by_sample(self, entries: Tensor) -> Tensor:
         return entries.new_zeros(self.count).index_add_(0, self.samples, entries.sum(1))
@@ -190,6 +210,11 @@ class Factored(Block):
 
     def tensors(self) -> list[Tensor]:
         return [self.left, self.right, *(self.lookups.tensors() if self.lookups else [])]
+
+    def select(self, rows: slice) -> Factored:
+        return Factored(
+            self.left[rows], self.right[rows], self.lookups and self.lookups.select(rows)
+        )
 
     def _slabs(self, dtype: torch.dtype) -> Iterator[Tensor]:
         """The gradients themselves, (N, size), a few rows of the matrix at a time."""

@@ -13,7 +13,8 @@ from torch import Tensor, nn
 from fastclip._flat import refuse_dtensor
 from fastclip.per_sample import _batch_norm, _memory
 from fastclip.per_sample._eager import in_compiled_code, run_compiled_code_eagerly
-from fastclip.per_sample._jacobian import Jacobian, LinearLayer
+from fastclip.per_sample._jacobian import Jacobian
+from fastclip.per_sample._matrix import LinearLayer, Matrix
 from fastclip.per_sample._parts import (
     Outer,
     Part,
@@ -308,6 +309,6 @@ class _Capture:
                     )
                 )
         sizes = [parameter.numel() for parameter in self.parameters]
-        return Jacobian(
-            output, self.names, sizes, blocks, self.dtype, self.device, self.parameters, layers
-        )
+        shape = self.samples, self.samples, self.names, sizes
+        matrix = Matrix(*shape, blocks, self.dtype, self.device, self.parameters, layers)
+        return Jacobian(output, matrix)

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from fastclip._backends.choice import kernels_allowed
+from fastclip._backends.choice import cpu_kernels_allowed
 from fastclip._native import C
 
 # Elements in a temporary: large enough for full-speed products, small beside any N x N matrix
@@ -50,7 +50,8 @@ class Gram(NamedTuple):
 def is_native(terms: Sequence[Term], *others: Tensor | None) -> bool:
     """Whether the CPU kernels may take ``terms`` and ``others``."""
     tensors = [*(side for term in terms for side in term[:2]), *others]
-    return all(t is None or (type(t) is Tensor and t.is_cpu) for t in tensors) and kernels_allowed()
+    plain = all(t is None or (type(t) is Tensor and t.is_cpu) for t in tensors)
+    return plain and cpu_kernels_allowed()
 
 
 def native_terms(terms: Sequence[Term]) -> list[Term]:

@@ -21,7 +21,8 @@ from torch import Tensor
 from fastclip._backends.batch import widest
 from fastclip.per_sample._eager import in_compiled_code
 from fastclip.per_sample._gram import Gram
-from fastclip.per_sample._jacobian import Jacobian, check_vector, from_dense
+from fastclip.per_sample._jacobian import Jacobian, check_vector, from_dense, matrix_of
+from fastclip.per_sample._matrix import Matrix
 from fastclip.per_sample._precision import plain_algebra
 from fastclip.rat._cholesky import Solver, factorise
 
@@ -80,9 +81,8 @@ def solve(
     if in_compiled_code():
         eager = torch.compiler.disable(solve)
         return cast(Tensor, eager(jac, advantages, ratio=ratio, damping=damping, previous=previous))
-    if not isinstance(jac, Jacobian):
-        jac = from_dense(jac)
-    samples, size = jac.shape
+    matrix = matrix_of(jac) if isinstance(jac, Jacobian) else from_dense(jac)
+    samples, size = matrix.samples, matrix.size
     if not isinstance(advantages, Tensor) or advantages.is_complex():
         kind = advantages.dtype if isinstance(advantages, Tensor) else type(advantages).__name__
         raise TypeError(f"advantages must be a real tensor, not {kind}")
@@ -98,8 +98,8 @@ def solve(
     damping = float(damping)
     if damping <= 0:
         raise ValueError(f"damping must be positive, but is {damping}; 0.1 is the usual value")
-    with plain_algebra(jac._device):
-        system = _System(jac, advantages, ratio, damping, previous)
+    with plain_algebra(matrix.device):
+        system = _System(matrix, advantages, ratio, damping, previous)
         # Float64 costs twice as much, and N P^2 overtakes N^3 / 3 soon after this point.
         x = system.in_parameter_space() if 2 * size <= samples else system.in_sample_space()
         if x is None:
@@ -146,26 +146,28 @@ class _System:
 
     def __init__(
         self,
-        jac: Jacobian,
+        matrix: Matrix,
         advantages: Tensor,
         ratio: Tensor | None,
         damping: float,
         previous: Tensor | None,
     ) -> None:
-        self.jac, self.damping = jac, damping
-        self.samples, self.wide = len(advantages), widest(jac._device)
-        advantages = advantages.to(jac._device, self.wide)
+        self.matrix, self.damping = matrix, damping
+        self.samples, self.wide = len(advantages), widest(matrix.device)
+        advantages = advantages.to(matrix.device, self.wide)
         self.advantages = advantages.unsqueeze(1) if advantages.dim() == 1 else advantages
         ones = advantages.new_ones(self.samples) if ratio is None else ratio
-        self.ratio = ones.to(jac._device, self.wide)
+        self.ratio = ones.to(matrix.device, self.wide)
         self.scale = (self.ratio / self.samples).sqrt_().unsqueeze(1)
         if previous is not None:
-            previous = previous.to(jac._device, torch.promote_types(previous.dtype, torch.float32))
+            previous = previous.to(
+                matrix.device, torch.promote_types(previous.dtype, torch.float32)
+            )
         self.previous = previous
         self.inexact = False  # set with an x whose step misses the promise
 
     def is_finite(self) -> bool:
-        given = [self.advantages, self.ratio, self.jac._squared_norms(self.wide)]
+        given = [self.advantages, self.ratio, self.matrix.squared_norms(self.wide)]
         given += [] if self.previous is None else [self.previous]
         return math.isfinite(self.damping) and all(bool(x.isfinite().all()) for x in given)
 
@@ -185,14 +187,14 @@ class _System:
         """H previous, computed in ``dtype``, as a column."""
         if self.previous is None:
             return torch.zeros_like(self.scale)
-        return self.jac._matvec(self.previous.to(dtype)).to(self.wide).unsqueeze(1)
+        return self.matrix.matvec(self.previous.to(dtype)).to(self.wide).unsqueeze(1)
 
     def _steps(self, y: Tensor, dtype: torch.dtype) -> list[Tensor]:
-        return [self.jac._rmatvec(column) for column in (self.scale * y).to(dtype).T]
+        return [self.matrix.rmatvec(column) for column in (self.scale * y).to(dtype).T]
 
     def _images(self, steps: list[Tensor], added: Tensor | None = None) -> Tensor:
         steps = steps if added is None else [step + added for step in steps]
-        return torch.stack([self.jac._matvec(step) for step in steps], 1)
+        return torch.stack([self.matrix.matvec(step) for step in steps], 1)
 
     def _rounding(self, weights: Tensor, squared_norms: Tensor) -> Tensor:
         """The error of H^T w, for each column w of ``weights``, from rounding alone."""
@@ -211,7 +213,7 @@ class _System:
 
     def in_parameter_space(self) -> Tensor | None:
         """The step u solves (H^T diag(s^2) H + damping I) u = H^T (s^2 b), and gives x."""
-        dense = self.jac._dense(self.wide, copies=2)
+        dense = self.matrix.dense(self.wide)
         b = self.advantages - self._carried(self.wide)
         weighted = dense * self.ratio.unsqueeze(1).div(self.samples)
         fisher = Gram(dense.shape[1], self.wide, dense.device, (), weighted.T @ dense)
@@ -221,7 +223,7 @@ class _System:
         # Dividing by the damping magnifies the error of the step, so correct it once.
         x -= dense @ solver(weighted.T @ x - step)
         squared_norms = torch.linalg.vector_norm(dense, dim=1).square_()
-        self.jac._known_squared_norms = squared_norms
+        self.matrix.remember_squared_norms(squared_norms)
         lost = self._is_lost(x, torch.linalg.vector_norm(step, dim=0), squared_norms)
         count = self._judge(x.sum() * 0 + lost.sum()).error
         if math.isnan(count) or not math.isfinite(self.damping):
@@ -232,7 +234,7 @@ class _System:
     def in_sample_space(self) -> Tensor | None:
         if self.advantages.shape[1] == 0:
             return self.advantages.clone()
-        for dtype in dict.fromkeys((self.jac._working(), self.wide)):
+        for dtype in dict.fromkeys((self.matrix.working(), self.wide)):
             if (x := self._attempt(dtype)) is not None:
                 return x
             if not self.is_finite():
@@ -241,8 +243,8 @@ class _System:
 
     def _attempt(self, dtype: torch.dtype) -> Tensor | None:
         """Solve with a Gram matrix of ``dtype``; None if that cannot be made accurate."""
-        solver, squared_norms = factorise(self.jac._gram(dtype), self.scale[:, 0], self.damping)
-        self.jac._known_squared_norms = squared_norms
+        solver, squared_norms = factorise(self.matrix.gram(dtype), self.scale[:, 0], self.damping)
+        self.matrix.remember_squared_norms(squared_norms)
         shares = self.scale.square() * squared_norms.unsqueeze(1)  # the undamped diagonal
         carried = self._carried(dtype)
         b = self.advantages - carried

@@ -85,7 +85,7 @@ def test_a_wrong_state_changes_nothing():
     for wrong, text in [
         (natural.EKFAC(model).state_dict(), "kind 'EKFAC'"),
         (natural.KFAC(nn.Linear(2, 2)).state_dict(), "shapes"),
-        (state | {"format_version": 2}, "format_version 2"),
+        (state | {"format_version": 99}, "format version 99.*upgrade"),
         (state | {"blocks": [{"positions": (0,)}]}, "damaged"),
         (state | {"blocks": [{"positions": (0,), "scales": torch.ones(1)}]}, "wrong shape"),
         (state | {"blocks": [state["blocks"][0] | {"inputs": torch.ones(1, 1)}]}, "wrong shape"),

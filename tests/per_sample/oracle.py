@@ -2,6 +2,8 @@
 
 import torch
 
+from fastclip.per_sample._jacobian import matrix_of
+
 
 def loop_jacobian(fn, model, *batch):
     """H in float64, and the outputs."""
@@ -64,4 +66,4 @@ def dense_step(dense, advantages, ratio, damping, previous=None):
 
 def exact_dense(jac):
     """The very gradients that ``jac`` holds. dense() would round each product of two factors."""
-    return jac._dense(torch.float64)
+    return matrix_of(jac).dense(torch.float64)

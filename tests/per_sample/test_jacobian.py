@@ -14,6 +14,7 @@ from torch.utils.checkpoint import checkpoint
 
 from fastclip import flat_grads
 from fastclip.per_sample import _blocks, _convolution, _gram, _memory, jacobian
+from fastclip.per_sample._jacobian import matrix_of
 from fastclip.rat import solve
 from tests.per_sample.oracle import assert_methods_match, exact_dense, loop_jacobian, relative_error
 from tests.per_sample.zoo import CASES, bag, gaussian_policy, mlp, scalar, unvmappable
@@ -99,7 +100,11 @@ def test_work_cut_into_many_pieces(name, monkeypatch):
     batch = [torch.cat([tensor.roll(i, -1) for i in range(19)]) for tensor in batch]
     jac, dense = jacobian(fn, model, *batch), loop_jacobian(fn, model, *batch)[0]
     assert_methods_match(jac, model, dense, 1e-5)
-    assert relative_error(jac._gram(torch.float64).lower().tril(), (dense @ dense.T).tril()) < 1e-5
+    matrix = matrix_of(jac)
+    assert (
+        relative_error(matrix.gram(torch.float64).lower().tril(), (dense @ dense.T).tril()) < 1e-5
+    )
+    assert relative_error(matrix.dense(torch.float64, slice(7, 30)), dense[7:30]) < 1e-5
 
 
 @pytest.mark.usefixtures("linear_algebra")
@@ -243,7 +248,9 @@ def test_reduced_precision_products_are_stepped_around(request):
     switches = torch.backends.mkldnn.matmul
     before, switches.fp32_precision = switches.fp32_precision, "bf16"
     request.addfinalizer(lambda: setattr(switches, "fp32_precision", before))
-    assert jac._working() == torch.float64  # this CPU may have no bfloat16 units to show it by
+    assert (
+        matrix_of(jac).working() == torch.float64
+    )  # this CPU may have no bfloat16 units to show it by
     assert jac.gram().dtype == torch.float32
     assert_methods_match(jac, model, exact_dense(jac), 1e-6)
 

@@ -3,8 +3,9 @@
 import pytest
 import torch
 
+from fastclip._backends import choice
 from fastclip._native import C
-from fastclip.per_sample import jacobian
+from fastclip.per_sample import _gram, jacobian
 from fastclip.rat import solve
 from tests.per_sample.oracle import dense_step, exact_dense, relative_error
 from tests.per_sample.zoo import gaussian_policy, mlp
@@ -45,6 +46,15 @@ def test_the_back_end_decides_whether_kernels_run(built_in, monkeypatch):
     jac.gram()
     solve(jac, torch.ones(5))
     assert calls == ([] if built_in == "torch" else ["gram", "mirror", "Cholesky"])
+
+
+def test_a_forced_gpu_back_end_keeps_the_cpu_kernels_out():
+    assert _gram.is_native((), torch.eye(2))
+    token = choice.forced.set("triton")
+    try:
+        assert not _gram.is_native((), torch.eye(2))
+    finally:
+        choice.forced.reset(token)
 
 
 def test_tensors_whose_memory_is_not_what_it_seems():

@@ -7,7 +7,8 @@ import torch
 from torch.func import functional_call, grad, vmap
 
 from fastclip import flat_grads
-from fastclip.per_sample import Jacobian, _precision, jacobian
+from fastclip.per_sample import _precision, jacobian
+from fastclip.per_sample._matrix import Matrix
 from fastclip.rat import solve
 from tests.per_sample.oracle import dense_step, exact_dense, relative_error
 from tests.per_sample.zoo import CASES, gaussian_policy, mlp
@@ -106,13 +107,13 @@ def test_the_ordinary_case_stays_in_float32(monkeypatch):
     monkeypatch.setattr(_precision, "may_look", lambda tensor: True)
     jac, _, advantages, ratio, previous = problem(observations=17, actions=6, masked=True)
     dtypes = []
-    for name in ("_matvec", "_rmatvec", "_gram"):
+    for name in ("matvec", "rmatvec", "gram"):
 
-        def spy(self, argument, original=getattr(Jacobian, name)):  # noqa: B008
+        def spy(self, argument, original=getattr(Matrix, name)):  # noqa: B008
             dtypes.append(getattr(argument, "dtype", argument))
             return original(self, argument)
 
-        monkeypatch.setattr(Jacobian, name, spy)
+        monkeypatch.setattr(Matrix, name, spy)
     jac.backward(ratio * solve(jac, advantages, ratio=ratio, previous=previous) / 150)
     assert set(dtypes) == {torch.float32}
 
@@ -221,6 +222,7 @@ def test_damping_below_float64_rounding_warns():
         ({"damping": -0.1}, ValueError, "damping must be positive"),
         ({"jac": torch.ones(6)}, ValueError, r"jac must have shape \(N, P\)"),
         ({"jac": {"a": torch.ones(6, 2), "b": torch.ones(5)}}, ValueError, "same number"),
+        ({"jac": torch.ones(6, 2) * 1j}, TypeError, "real and imaginary parts as rows"),
         ({"jac": {}}, ValueError, "same number"),
         ({"jac": [torch.ones(6, 2)]}, TypeError, "jac must come from"),
     ],
