@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -9,11 +10,16 @@ import torch
 from torch import Tensor, nn
 
 from fastclip._arguments import as_count, as_number
-from fastclip.natural._blocks import Block, DiagonalBlock, KroneckerBlock, Rule
+from fastclip._backends.batch import widest
+from fastclip.natural._blocks import Block, DiagonalBlock, KroneckerBlock, Rule, is_sound
 from fastclip.natural._preconditioner import Preconditioner
+from fastclip.per_sample._blocks import Stored
 from fastclip.per_sample._jacobian import Jacobian
-from fastclip.per_sample._matrix import LinearLayer, Matrix
-from fastclip.per_sample._precision import plain_algebra
+from fastclip.per_sample._matrix import LinearLayer, Matrix, factor_readers
+from fastclip.per_sample._precision import run_plainly
+
+# Decomposing a wider factor, such as a vocabulary's, takes minutes and gigabytes.
+_WIDEST_OPTIONAL_FACTOR = 8192
 
 
 class _Averaged(Preconditioner):
@@ -31,17 +37,29 @@ class _Averaged(Preconditioner):
         finite, results are NaN. A parameter that the batch did not use keeps its estimate.
         """
         matrix = self._matrix_of(curvature)
-        with plain_algebra(self._device):
-            layers = {layer.weight: layer for layer in self._layers(matrix)}
-            batch = self._batch_blocks(matrix, layers)
-            if bool(torch.stack([block.size() for block in batch]).isfinite().all()):
-                past = {block.positions: block for block in self._blocks}
-                used = {position for block in batch for position in block.positions}
-                self._blocks = [
-                    self._finish(block.after(past.get(block.positions), self._decay), layers)
-                    for block in batch
-                ] + [block for block in self._blocks if used.isdisjoint(block.positions)]
+        self._warn_of_gaps(matrix)
+        self._blocks = run_plainly(self._device, lambda: self._blocks_after(matrix))
         self._updated = True
+
+    def _blocks_after(self, matrix: Matrix) -> list[Block]:
+        if matrix.rows == 0:  # F stays as it is, or starts as a zero that no average will count
+            zeros = torch.zeros(self._sizes[0], dtype=self._dtype, device=self._device)
+            return self._blocks or [DiagonalBlock((0,), zeros, mass=0.0)]
+        layers = {layer.weight: layer for layer in self._layers(matrix)}
+        batch = self._batch_blocks(matrix, layers)
+        if not bool(
+            torch.stack([block.size().to(self._dtype) for block in batch]).isfinite().all()
+        ):
+            return self._blocks
+        past = {block.positions: block for block in self._blocks}
+        used = {position for block in batch for position in block.positions}
+        blocks = [block.after(past.get(block.positions), self._decay) for block in batch]
+        return [
+            self._finish(block, layers[block.positions[0]], matrix)
+            if isinstance(block, KroneckerBlock)
+            else block
+            for block in blocks
+        ] + [block for block in self._blocks if used.isdisjoint(block.positions)]
 
     def state_dict(self) -> dict[str, Any]:
         blocks = [block._asdict() for block in self._blocks]
@@ -67,30 +85,40 @@ class _Averaged(Preconditioner):
     def _layers(self, matrix: Matrix) -> Sequence[LinearLayer]:
         return ()
 
-    def _finish(self, block: Block, layers: Mapping[int, LinearLayer]) -> Block:
+    def _warn_of_gaps(self, matrix: Matrix) -> None:
+        pass
+
+    def _finish(self, block: KroneckerBlock, layer: LinearLayer, matrix: Matrix) -> KroneckerBlock:
         return block
 
     def _batch_blocks(self, matrix: Matrix, layers: Mapping[int, LinearLayer]) -> list[Block]:
-        names = list(self._named)
-        blocks: list[Block] = [KroneckerBlock.of(layer, names[p]) for p, layer in layers.items()]
+        blocks: list[Block] = [KroneckerBlock.of(layer, matrix) for layer in layers.values()]
         covered = {position for block in blocks for position in block.positions}
         return blocks + [
-            DiagonalBlock((position,), columns.diag(self._dtype) / matrix.samples)
+            DiagonalBlock(
+                (position,), columns.diag(matrix.working()).to(self._dtype) / matrix.samples
+            )
             for position, columns in enumerate(matrix.blocks)
             if columns is not None and position not in covered
         ]
 
     def _load_block(self, fields: Mapping[str, Any]) -> Block:
+        kronecker = "inputs" in fields
+        dtype = widest(self._device) if kronecker else self._dtype
         own: dict[str, Any] = {
-            key: value.to(self._device, self._dtype, copy=True)
+            key: value.detach().to(self._device, dtype, copy=True)
             if isinstance(value, Tensor)
             else value
             for key, value in fields.items()
         }
         own["positions"] = tuple(own["positions"])
-        block = KroneckerBlock(**own) if "inputs" in own else DiagonalBlock(**own)
+        block = KroneckerBlock(**own) if kronecker else DiagonalBlock(**own)
         if not block.fits(self._sizes):
             raise ValueError(f"the block of parameters {block.positions} has the wrong shape")
+        if not is_sound(block):
+            raise ValueError(
+                f"the block of parameters {block.positions} holds NaN, inf or a negative number"
+            )
         return block
 
     def _apply(self, rule: Rule, vector: Tensor) -> Tensor:
@@ -134,11 +162,11 @@ class Diagonal(_Averaged):
 
 
 class KFAC(_Averaged):
-    """K-FAC: for each linear layer, the Kronecker product of two matrices of second moments.
+    """K-FAC: for each linear layer or convolution, a Kronecker product of two second moments.
 
-    One is of the layer's output gradients and the other of its inputs. The damping is added to
-    their product, exactly. Parameters that the Jacobian does not hold as one linear layer's
-    factors get the diagonal; ``print`` shows which.
+    One is of the layer's output gradients and the other of its inputs, or input patches. The
+    damping is added to their product, exactly. Other parameters get the diagonal; ``print`` shows
+    which.
 
     Args:
         model: The module whose trainable parameters are preconditioned.
@@ -158,14 +186,38 @@ class KFAC(_Averaged):
     ) -> None:
         super().__init__(model, damping, decay)
         self._refresh = as_count(refresh, "refresh")
+        factor_readers[self] = self._parameters
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        factor_readers[self] = self._parameters
+
+    @property
+    def _working(self) -> torch.dtype:
+        return widest(self._device)
 
     def _layers(self, matrix: Matrix) -> Sequence[LinearLayer]:
-        return [layer for layer in matrix.layers if all(layer.shape)]
+        def is_taken(layer: LinearLayer) -> bool:
+            # Any other layer is factored at whatever width, or refused for want of memory.
+            optional = self._parameters[layer.weight].dim() > 2 or isinstance(
+                matrix.blocks[layer.weight], Stored
+            )
+            too_wide = optional and max(layer.shape[1:]) > _WIDEST_OPTIONAL_FACTOR
+            return all(layer.shape) and not too_wide
 
-    def _finish(self, block: Block, layers: Mapping[int, LinearLayer]) -> Block:
-        if isinstance(block, KroneckerBlock) and not 0 < block.age < self._refresh:
-            return block.decomposed()
-        return block
+        return [layer for layer in matrix.layers if is_taken(layer)]
+
+    def _warn_of_gaps(self, matrix: Matrix) -> None:
+        if matrix.dropped:
+            names = ", ".join(matrix.names[position] for position in matrix.dropped)
+            warnings.warn(
+                f"{names} get only a diagonal from this Jacobian, which let their factors go to "
+                f"save memory; make the {type(self).__name__} before calling jacobian",
+                stacklevel=3,
+            )
+
+    def _finish(self, block: KroneckerBlock, layer: LinearLayer, matrix: Matrix) -> KroneckerBlock:
+        return block if 0 < block.age < self._refresh else block.decomposed()
 
 
 class EKFAC(KFAC):
@@ -180,8 +232,5 @@ class EKFAC(KFAC):
         >>> step = fisher.solve(gradient)
     """
 
-    def _finish(self, block: Block, layers: Mapping[int, LinearLayer]) -> Block:
-        block = super()._finish(block, layers)
-        if isinstance(block, KroneckerBlock):
-            return block.corrected(layers[block.positions[0]], self._decay)
-        return block
+    def _finish(self, block: KroneckerBlock, layer: LinearLayer, matrix: Matrix) -> KroneckerBlock:
+        return super()._finish(block, layer, matrix).corrected(layer, matrix, self._decay)

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Sequence
+import warnings
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -11,12 +13,20 @@ from torch import Tensor, nn
 from fastclip._arguments import as_count
 from fastclip.natural._preconditioner import Preconditioner
 from fastclip.per_sample._jacobian import Jacobian
+from fastclip.per_sample._matrix import Matrix
+
+# Curvature below minus this share of the damping is too negative to be put down to rounding.
+_NEGATIVE = 1e-3
 
 
 class ConjugateGradient(Preconditioner):
     """Fisher-vector products and a fixed number of conjugate-gradient steps, as in TRPO.
 
-    It never waits for the device: once converged, the remaining iterations change nothing.
+    ``solve`` never waits for the device: once converged, the remaining iterations change nothing.
+
+    A KL divergence from any other distribution than the model's present one can curve downwards.
+    If it is seen to, ``limit``, ``cap_kl`` and ``normalize`` warn, and take ``|step| |F step|``
+    for ``step @ F @ step``.
 
     Args:
         model: The module whose trainable parameters are preconditioned.
@@ -32,6 +42,8 @@ class ConjugateGradient(Preconditioner):
     """
 
     _product: Callable[[Tensor], Tensor]
+    # Whether negative curvature was met since the last update; None if F cannot have any.
+    _indefinite: Tensor | None = None
 
     def __init__(self, model: nn.Module, *, damping: float = 0.1, iterations: int = 10) -> None:
         super().__init__(model, damping)
@@ -49,9 +61,10 @@ class ConjugateGradient(Preconditioner):
         if isinstance(curvature, Tensor):
             slopes = self._differentiate(curvature)
             self._product = functools.partial(_hessian_product, slopes, self._parameters)
+            self._indefinite = torch.zeros((), dtype=torch.bool, device=self._device)
         else:
-            self._matrix_of(curvature)
-            self._product = lambda v: curvature.rmatvec(curvature.matvec(v) / curvature.shape[0])
+            self._product = functools.partial(_sampled_product, self._matrix_of(curvature))
+            self._indefinite = None
         self._updated = True
 
     def _differentiate(self, kl: Tensor) -> Sequence[Tensor | None]:
@@ -68,7 +81,35 @@ class ConjugateGradient(Preconditioner):
                 "the KL divergence has no second derivative in the model's parameters; compute it "
                 "outside no_grad(), and detach only its first distribution"
             )
-        return slopes
+        if _passes_once_differentiable(slopes):
+            raise ValueError(
+                "the KL divergence goes through an autograd.Function that is once_differentiable, "
+                "whose curvature autograd would leave out; pass a Jacobian to update instead"
+            )
+        return _Slopes(slopes)
+
+    def _watch(self, direction: Tensor, product: Tensor) -> None:
+        """Record whether F curves downwards along ``direction``, given ``F @ direction``."""
+        if self._indefinite is not None:
+            floor = direction.square().sum() * (-_NEGATIVE * self.damping)
+            self._indefinite = self._indefinite | ((direction * product).sum() < floor)
+
+    def _curvature(self, step: Tensor, product: Tensor) -> Tensor:
+        curvature = super()._curvature(step, product)
+        if self._indefinite is None:
+            return curvature
+        self._watch(step, product)
+        if _can_wait_for(step) and bool(self._indefinite):
+            warnings.warn(
+                "the KL divergence has negative curvature, so its Hessian is no Fisher matrix, and "
+                "the step is scaled by a cautious bound; take the divergence from a detached copy "
+                "of the model's present distribution, not from an earlier policy's",
+                RuntimeWarning,
+                stacklevel=4,
+            )
+        # Upward and downward curvature cancel in step @ F @ step, but not in this bound on it.
+        bound = torch.linalg.vector_norm(step) * torch.linalg.vector_norm(product)
+        return torch.where(self._indefinite | (curvature < 0), bound, curvature)
 
     def _matvec(self, vector: Tensor) -> Tensor:
         return self._product(vector)
@@ -82,7 +123,9 @@ class ConjugateGradient(Preconditioner):
         error = residual @ residual
         converged = error * limits.eps**2
         for _ in range(self._iterations):
-            image = self._product(direction).add_(direction, alpha=self.damping)
+            image = self._product(direction)
+            self._watch(direction, image)
+            image.add_(direction, alpha=self.damping)
             curvature = direction @ image
             idle = (error <= converged) | (curvature <= 0)  # false for NaN, which must spread
             length = torch.where(idle, 0, error / curvature)
@@ -93,6 +136,37 @@ class ConjugateGradient(Preconditioner):
         return solution.mul_(scale)
 
 
+class _Slopes(list[Tensor | None]):
+    """First derivatives, with their graph. No pickle or deep copy can hold a graph."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return list, ([None] * len(self),)
+
+
+def _can_wait_for(tensor: Tensor) -> bool:
+    return not tensor.is_meta and not (tensor.is_cuda and torch.cuda.is_current_stream_capturing())
+
+
+def _passes_once_differentiable(slopes: Iterable[Tensor | None]) -> bool:
+    """Such a Function cuts the graph with a node that raises, but that ``grad`` never runs."""
+    pending = [slope.grad_fn for slope in slopes if slope is not None]
+    seen = set()
+    while pending:
+        if (node := pending.pop()) is not None and node not in seen:
+            if node.name() == "torch::autograd::Error":
+                return True
+            seen.add(node)
+            pending += [parent for parent, _ in node.next_functions]
+    return False
+
+
+def _sampled_product(matrix: Matrix, vector: Tensor) -> Tensor:
+    if matrix.rows == 0:
+        return torch.zeros_like(vector)
+    weights = matrix.matvec(vector.to(matrix.device, matrix.working())) / matrix.samples
+    return matrix.rmatvec(weights).to(vector)
+
+
 def _hessian_product(
     slopes: Sequence[Tensor | None], parameters: Sequence[Tensor], vector: Tensor
 ) -> Tensor:
@@ -100,10 +174,28 @@ def _hessian_product(
     curved = [
         (slope, piece.view(slope.shape).to(slope.device, slope.dtype))
         for slope, piece in zip(slopes, pieces, strict=True)
-        if slope is not None and slope.requires_grad
+        if slope is not None and slope.grad_fn is not None
     ]
+    if not curved:
+        raise RuntimeError(
+            "the graph of a KL divergence does not survive pickling or copying; call update() again"
+        )
     outputs, directions = zip(*curved, strict=True)
-    rows = torch.autograd.grad(
-        outputs, parameters, directions, retain_graph=True, materialize_grads=True
-    )
+    try:
+        rows = torch.autograd.grad(
+            outputs, parameters, directions, retain_graph=True, materialize_grads=True
+        )
+    except RuntimeError as error:
+        if "derivative for" not in str(error):
+            raise
+        advice = (
+            "compute it under sdpa_kernel(MATH), that is, inside "
+            "`with torch.nn.attention.sdpa_kernel(SDPBackend.MATH):`, or pass"
+            if "attention" in str(error)
+            else "pass"
+        )
+        raise RuntimeError(
+            f"the KL divergence goes through an operation with no second derivative ({error}); "
+            f"{advice} a Jacobian to update instead"
+        ) from error
     return torch.cat([row.to_dense().reshape(-1).to(vector) for row in rows])

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import abc
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, Literal
 
 import torch
@@ -16,7 +16,7 @@ from fastclip._flat import refuse_dtensor
 from fastclip._format import FORMAT_VERSION, check_format
 from fastclip.per_sample._jacobian import Jacobian, check_vector, matrix_of
 from fastclip.per_sample._matrix import Matrix
-from fastclip.per_sample._precision import plain_algebra
+from fastclip.per_sample._precision import run_plainly
 
 
 class Preconditioner(abc.ABC):
@@ -69,13 +69,11 @@ class Preconditioner(abc.ABC):
 
     def solve(self, gradient: Tensor) -> Tensor:
         """Return the natural gradient ``(F + damping I)^-1 gradient``, (P,)."""
-        with plain_algebra(self._device):
-            return self._solve(self._take(gradient, "gradient"))
+        return self._run(self._solve, self._take(gradient, "gradient")).to(self._dtype)
 
     def matvec(self, vector: Tensor) -> Tensor:
         """Return ``F @ vector``, (P,), without the damping."""
-        with plain_algebra(self._device):
-            return self._matvec(self._take(vector, "vector"))
+        return self._run(self._matvec, self._take(vector, "vector")).to(self._dtype)
 
     def limit(self, step: Tensor, limit: float, norm: Literal["fisher", "l2"] = "fisher") -> Tensor:
         """Return ``step * min(limit / q, 1)``, where q is the step's squared norm.
@@ -142,6 +140,11 @@ class Preconditioner(abc.ABC):
         double = any(parameter.dtype == torch.float64 for parameter in self._parameters)
         return torch.float64 if double else torch.float32
 
+    @property
+    def _working(self) -> torch.dtype:
+        """The dtype of the vectors that ``_solve`` and ``_matvec`` are given."""
+        return self._dtype
+
     def _identity(self) -> dict[str, Any]:
         # Without names, which wrappers such as torch.compile change.
         return {"kind": type(self).__name__, "shapes": [list(p.shape) for p in self._parameters]}
@@ -164,10 +167,19 @@ class Preconditioner(abc.ABC):
         check_vector(name, vector, sum(self._sizes), "trainable parameter element")
         if needs_estimate and not self._updated:
             raise RuntimeError("there is no estimate of the Fisher matrix yet; call update() first")
-        return vector.detach().to(self._device, self._dtype).contiguous()
+        return vector.detach().to(self._device, self._working).contiguous()
+
+    def _run(self, operation: Callable[[Tensor], Tensor], vector: Tensor) -> Tensor:
+        return run_plainly(self._device, lambda: operation(vector))
 
     def _measure(self, step: Tensor, fisher: bool = True) -> tuple[Tensor, Tensor]:
         """The step, and its squared norm in a dtype wide enough to hold it."""
-        with plain_algebra(self._device):
-            step, wide = self._take(step, "step", fisher), widest(self._device)
-            return step, step.to(wide) @ (self._matvec(step) if fisher else step).to(wide)
+        step, wide = self._take(step, "step", fisher), widest(self._device)
+        if not fisher:
+            return step.to(self._dtype), step.to(wide).square().sum()
+        product = self._run(self._matvec, step)
+        return step.to(self._dtype), self._curvature(step.to(wide), product.to(wide))
+
+    def _curvature(self, step: Tensor, product: Tensor) -> Tensor:
+        """``step @ F @ step``, given ``F @ step``."""
+        return (step * product).sum()

@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from typing import TypeVar
 
 import torch
 
 from fastclip._backends.batch import widest
+
+_Result = TypeVar("_Result")
 
 
 def working(dtype: torch.dtype, device: torch.device) -> torch.dtype:
@@ -25,14 +28,57 @@ def may_look(tensor: torch.Tensor) -> bool:
     return tensor.is_cpu
 
 
+def _is_autocast_on(device: torch.device) -> bool:
+    # Dynamo in torch 2.11 cannot trace the question, so it is spared the usual devices.
+    known = device.type in ("cpu", "cuda") or torch.amp.is_autocast_available(device.type)
+    return known and torch.is_autocast_enabled(device.type)
+
+
+class _Modes:
+    """Switches autograd and autocast off. Leaving twice is harmless, as is never entering."""
+
+    def __init__(self, device: torch.device) -> None:
+        self.device = device
+        self.grad, self.autocast = torch.is_grad_enabled(), _is_autocast_on(device)
+
+    def __enter__(self) -> None:
+        torch.set_grad_enabled(False)
+        if self.autocast:
+            torch.set_autocast_enabled(self.device.type, False)
+
+    def __exit__(self, *error: object) -> None:
+        torch.set_grad_enabled(self.grad)
+        if self.autocast:
+            torch.set_autocast_enabled(self.device.type, True)
+
+
 @contextlib.contextmanager
-def plain_algebra(device: torch.device) -> Iterator[None]:
-    """Run without autograd and without autocast."""
+def _traceable_modes(device: torch.device) -> Iterator[None]:
     with torch.no_grad():
-        # Dynamo in torch 2.11 cannot trace the question, so it is spared the usual devices.
-        known = device.type in ("cpu", "cuda") or torch.amp.is_autocast_available(device.type)
-        if known and torch.is_autocast_enabled(device.type):
+        if _is_autocast_on(device):
             with torch.autocast(device.type, enabled=False):
                 yield
         else:
             yield
+
+
+def plain_algebra(device: torch.device) -> contextlib.AbstractContextManager[None]:
+    """Run without autograd and without autocast."""
+    # An interrupted generator would restore the modes whenever it came to be collected.
+    return _traceable_modes(device) if torch.compiler.is_dynamo_compiling() else _Modes(device)
+
+
+def run_plainly(device: torch.device, work: Callable[[], _Result]) -> _Result:
+    """``work()`` under ``plain_algebra``, with the modes restored even after an interrupt.
+
+    Ctrl-C during a long native call is raised at the next Python instruction, which can be the
+    first of ``__exit__``. No ``with`` alone is safe from that.
+    """
+    modes = plain_algebra(device)
+    try:
+        with modes:
+            return work()
+    except BaseException:
+        if isinstance(modes, _Modes):
+            modes.__exit__()
+        raise

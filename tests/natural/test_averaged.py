@@ -1,5 +1,6 @@
 """Diagonal, KFAC and EKFAC against dense float64 matrices."""
 
+import copy
 import io
 
 import pytest
@@ -93,6 +94,42 @@ def test_a_wrong_state_changes_nothing():
         with pytest.raises(ValueError, match=text):
             fisher.load_state_dict(wrong)
     dense.assert_holds(fisher, dense.estimate("KFAC", model, [batch]))
+
+
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("value", [torch.nan, torch.inf, -1.0])
+def test_a_state_that_no_update_could_make_is_refused(kind, value):
+    model, batch = dense.Tiny(), dense.sample()
+    fisher = build(kind, model)
+    fisher.update(dense.jacobian(model, batch))
+    for index, block in enumerate(fisher.state_dict()["blocks"]):
+        fields = {"scales", "mass", "scales_mass", "age"} & set(block)
+        for field in fields if value < 0 else set(block) - {"positions", "transposed"}:
+            state = copy.deepcopy(fisher.state_dict())
+            if isinstance(block[field], torch.Tensor):
+                state["blocks"][index][field].view(-1)[-1] = value
+            else:
+                state["blocks"][index][field] = value
+            with pytest.raises(ValueError, match="NaN, inf or a negative"):
+                fisher.load_state_dict(state)
+    dense.assert_holds(fisher, dense.estimate(kind, model, [batch]))
+
+
+@pytest.mark.parametrize("kind", ["KFAC", "EKFAC"])
+@pytest.mark.parametrize("largest", [255, 2000])
+def test_float32_keeps_the_damping_beside_large_inputs(kind, largest):
+    model, inputs, targets = nn.Linear(64, 4), torch.rand(16, 64) * largest, torch.randn(16, 4)
+    single, double = build(kind, model), build(kind, wide := copy.deepcopy(model).double())
+    for fisher, layer, x in ((double, wide, inputs.double()), (single, model, inputs)):
+        fn = lambda x, y, layer=layer: (layer(x) * y).sum()  # noqa: E731
+        fisher.update(jac := fastclip.per_sample.jacobian(fn, layer, x, targets))
+    restored = build(kind, model)
+    restored.load_state_dict(single.state_dict())
+    for gradient in (jac.rmatvec(torch.randn(16)), torch.randn(260)):
+        for fisher in (single, restored):
+            step = fisher.solve(gradient)
+            assert step.dtype == torch.float32
+            dense.assert_near(step, double.solve(gradient), 1e-4)
 
 
 @pytest.mark.parametrize("kind", KINDS)

@@ -1,12 +1,19 @@
 """Fisher-vector products and conjugate gradients against dense float64 matrices."""
 
+import copy
+import pickle
+
 import pytest
 import torch
 from torch import nn
 from torch.distributions import Categorical, Normal, kl_divergence
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.nn.utils import parameters_to_vector, vector_to_parameters
 
 from fastclip import natural
 from tests.natural import dense
+
+pytestmark = pytest.mark.filterwarnings("error")
 
 
 def kl(model, inputs):
@@ -88,3 +95,92 @@ def test_a_kl_without_curvature_is_refused():
     for flat in (kl(model, inputs).detach(), kl(dense.Tiny(), inputs), model.gain.sum()):
         with pytest.raises(ValueError, match="no second derivative"):
             fisher.update(flat)
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_a_kl_from_an_earlier_policy_warns_and_is_still_capped(seed):
+    torch.manual_seed(seed)
+    model = nn.Sequential(
+        nn.Linear(8, 32), nn.Tanh(), nn.Linear(32, 32), nn.Tanh(), nn.Linear(32, 4)
+    )
+    inputs = torch.randn(128, 8)
+
+    def divergence(mean):
+        return kl_divergence(Normal(mean, 0.5), Normal(model(inputs), 0.5)).sum(1).mean()
+
+    rollout, weights = model(inputs).detach(), parameters_to_vector(model.parameters()).detach()
+    weights += 0.1 * torch.randn_like(weights)
+    vector_to_parameters(weights, model.parameters())
+    present = model(inputs).detach()
+    gradient = dense.flat_grad((model(inputs) * torch.randn(128, 4)).mean(), model)
+    fisher = natural.ConjugateGradient(model)
+    fisher.update(divergence(rollout))
+    step = fisher.solve(gradient)
+    with pytest.warns(RuntimeWarning, match="negative curvature") as caught:
+        capped = fisher.cap_kl(step, 0.01)
+    assert caught[0].filename == __file__
+    fisher.update(divergence(present))
+    fisher.cap_kl(fisher.solve(gradient), 0.01)  # a true Fisher matrix ends the warnings
+    vector_to_parameters(weights + capped, model.parameters())
+    assert 1e-4 < divergence(present) < 0.01
+
+
+def test_no_rule_is_fooled_by_curvatures_that_cancel():
+    model = nn.Linear(2, 1, bias=False)
+    fisher = natural.ConjugateGradient(model)
+    fisher.update((model.weight.square() * torch.tensor([0.5, -0.5])).sum())
+    downwards, flat = torch.tensor([0.0, 4.0]), torch.tensor([8**0.5, 8**0.5])
+    for step in (downwards, flat):
+        for rule, factor in (
+            (lambda step: fisher.cap_kl(step, 2), 1 / 2),
+            (lambda step: fisher.limit(step, 2), 1 / 8),
+            (fisher.normalize, 1 / 4),
+        ):
+            with pytest.warns(RuntimeWarning, match="negative curvature"):
+                torch.testing.assert_close(rule(step), step * factor)
+    fisher.update((model.weight.square() * torch.tensor([0.5, -0.5])).sum())
+    fisher.solve(downwards)  # what solve met counts too
+    with pytest.warns(RuntimeWarning, match="negative curvature"):
+        torch.testing.assert_close(fisher.cap_kl(flat, 2), flat / 2)
+
+
+def test_fused_attention_names_the_way_out():
+    model = nn.TransformerEncoderLayer(8, 2, 16, dropout=0.0, batch_first=True)
+    inputs, gradient = torch.randn(3, 4, 8), torch.randn(600)
+    fisher = natural.ConjugateGradient(model, iterations=2)
+    fisher.update(kl(model, inputs))
+    with pytest.raises(RuntimeError, match=r"sdpa_kernel\(MATH\)"):
+        fisher.solve(gradient)
+    with sdpa_kernel(SDPBackend.MATH):
+        fisher.update(kl(model, inputs))
+    assert fisher.solve(gradient) @ gradient > 0
+
+
+def test_a_function_that_hides_its_curvature_is_refused():
+    class Double(torch.autograd.Function):
+        @staticmethod
+        def forward(context, x):
+            return 2 * x
+
+        @staticmethod
+        @torch.autograd.function.once_differentiable
+        def backward(context, grad):
+            return 2 * grad
+
+    model = dense.Tiny()
+    with pytest.raises(ValueError, match="once_differentiable"):
+        natural.ConjugateGradient(model).update(
+            kl(lambda x: Double.apply(model(x)), dense.sample()[0])
+        )
+
+
+def test_a_copy_made_after_a_kl_asks_for_a_new_one():
+    model, gradient = dense.Tiny(), torch.randn(92)
+    fisher = natural.ConjugateGradient(model)
+    fisher.update(kl(model, inputs := dense.sample()[0]))
+    pair = model, fisher
+    for other_model, other in (pickle.loads(pickle.dumps(pair)), copy.deepcopy(pair)):
+        with pytest.raises(RuntimeError, match=r"call update\(\) again"):
+            other.solve(gradient)
+        other.update(kl(other_model, inputs))
+        torch.testing.assert_close(other.solve(gradient), fisher.solve(gradient))

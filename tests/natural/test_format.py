@@ -50,6 +50,11 @@ def test_whole_pickles_go_on_as_they_did(pickles, when, kind):
         torch.testing.assert_close(step_after(fisher, model, batch), expected, rtol=1e-4, atol=1e-5)
 
 
+def test_a_kl_whose_graph_was_lost_in_pickling_is_not_taken_for_zero(pickles):
+    with pytest.raises(RuntimeError, match=r"call update\(\) again"):
+        step_after(pickles["after_kl"], pickles["model"])
+
+
 def test_a_pickled_jacobian_opens(pickles):
     jac, dense = pickles["jacobian"]["jac"], pickles["jacobian"]["dense"]
     torch.testing.assert_close(jac.dense(), dense)

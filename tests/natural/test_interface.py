@@ -1,11 +1,15 @@
 """What all four preconditioners share."""
 
+import copy
+import pickle
+
 import pytest
 import torch
 from torch import nn
 
 from fastclip import natural
 from tests.natural import dense
+from tests.natural.interrupts import assert_modes_survive_interrupts
 
 CLASSES = [natural.Diagonal, natural.ConjugateGradient, natural.KFAC, natural.EKFAC]
 pytestmark = pytest.mark.parametrize("make", CLASSES)
@@ -54,6 +58,21 @@ def test_solve_leaves_its_argument_alone(case):
     kept = gradient.detach().clone()
     assert not case[0].solve(gradient).requires_grad
     assert torch.equal(gradient, kept)
+
+
+def test_copies_give_the_same_steps(case):
+    fisher, gradient = case[0], torch.randn(92)
+    for other in (pickle.loads(pickle.dumps(fisher)), copy.deepcopy(fisher)):
+        assert torch.equal(other.solve(gradient), fisher.solve(gradient))
+
+
+def test_an_interrupt_leaves_the_modes_as_they_were(make):
+    model, step = nn.Linear(5, 4), torch.randn(24)
+    jac = dense.jacobian(model, (torch.randn(3, 5), torch.arange(3)))
+    fisher = make(model, **({"iterations": 1} if make is natural.ConjugateGradient else {}))
+    assert_modes_survive_interrupts(
+        lambda: (fisher.update(jac), fisher.cap_kl(fisher.solve(step), 1))
+    )
 
 
 def test_bfloat16_models_get_float32(make):

@@ -1,15 +1,18 @@
 """rat.solve against float64 algebra, from the ordinary case to the singular one."""
 
+import contextlib
 import warnings
 
 import pytest
 import torch
+from torch._subclasses import FakeTensorMode
 from torch.func import functional_call, grad, vmap
 
 from fastclip import flat_grads
-from fastclip.per_sample import _precision, jacobian
+from fastclip.per_sample import _memory, _precision, jacobian
 from fastclip.per_sample._matrix import Matrix
-from fastclip.rat import solve
+from fastclip.rat import _parameter_space, solve
+from tests.natural.interrupts import assert_modes_survive_interrupts
 from tests.per_sample.oracle import dense_step, exact_dense, relative_error
 from tests.per_sample.zoo import CASES, gaussian_policy, mlp
 
@@ -186,7 +189,7 @@ def test_step_that_cancels_to_nothing(hidden):
     torch.testing.assert_close(solve(jac, advantages), advantages.double() / 0.1)
 
 
-@pytest.mark.parametrize("size", [8, 60], ids=["parameter space", "sample space"])
+@pytest.mark.parametrize("size", [1, 60], ids=["parameter space", "sample space"])
 @pytest.mark.parametrize("value", [torch.nan, torch.inf, -torch.inf])
 @pytest.mark.parametrize("where", ["jac", "advantages", "ratio", "previous"])
 @pytest.mark.parametrize("masked", [False, True])
@@ -198,8 +201,9 @@ def test_non_finite_input_gives_nan(where, value, size, masked):
         "previous": torch.randn(size),
     }
     given["ratio"][3] = 0 if masked else 1
-    given[where][3] = value
+    given[where][0 if where == "previous" else 3] = value
     assert solve(**given).isnan().all()
+    assert solve(**given, center=True).isnan().all()
 
 
 def test_damping_below_float64_rounding_warns():
@@ -246,3 +250,114 @@ def test_a_gram_matrix_that_cannot_fit_is_refused():
     one = torch.ones(())
     with pytest.raises(torch.OutOfMemoryError, match=r"3000000 samples.* needs 72\.0 TB"):
         solve(one.expand(3_000_000, 3_000_000), one.expand(3_000_000))
+
+
+def test_a_parameter_system_that_cannot_fit_is_refused(monkeypatch):
+    monkeypatch.setattr(_memory, "available", lambda device: 2**28)
+    one = torch.ones(())
+    with pytest.raises(torch.OutOfMemoryError, match=r"5000 parameters.* 400\.0 MB.*Conjugate"):
+        solve(one.expand(200_000, 5000), one.expand(200_000))
+
+
+@pytest.mark.parametrize("samples", [12, 64, 2000])
+@pytest.mark.parametrize("center", [False, True])
+def test_nearly_dependent_columns_whose_squares_lose_the_damping(samples, center):
+    for _ in range(5):
+        dense, advantages = torch.randn(samples, 4) @ torch.randn(4, 8) * 1e6, torch.randn(samples)
+        x = solve(dense, advantages, damping=1e-3, center=center)
+        step = expected(dense, advantages, torch.ones(samples), 1e-3, None, center=center)[1]
+        assert relative_error(x @ dense.double() / samples, step) < 1e-4
+
+
+@pytest.mark.parametrize(("samples", "by_rows"), [(2433, True), (2434, True), (4000, False)])
+def test_the_cheaper_system_is_chosen(samples, by_rows, monkeypatch):
+    """With 1,217 parameters, the float32 Gram matrix is still the cheaper at twice as many rows."""
+    model = mlp(17, 64, 1)
+    jac = jacobian(model, model, torch.randn(samples, 17))
+    for name in ("gram", "dense"):
+        monkeypatch.setattr(Matrix, name, lambda *_, name=name: pytest.fail(name))
+    with pytest.raises(pytest.fail.Exception, match="gram" if by_rows else "dense"):
+        solve(jac, torch.ones(samples))
+
+
+@pytest.mark.parametrize("center", [False, True])
+@pytest.mark.parametrize("damping", [0.1, 1e-9], ids=["Cholesky", "QR"])
+def test_many_rows_are_formed_a_few_at_a_time(center, damping, monkeypatch):
+    monkeypatch.setattr(_parameter_space, "SCRATCH", 0)
+    monkeypatch.setattr(_parameter_space, "_FEWEST_ROWS", 50)
+    jac, _, advantages, ratio, previous = problem(420, masked=True, hidden=(4,))
+    dense, heights, original = exact_dense(jac), [], Matrix.dense
+    if damping < 0.1:
+        jac = dense = (torch.randn(420, 2) @ torch.randn(2, len(previous)) * 1e4).double()
+
+    def spy(*arguments):
+        heights.append(len(slab := original(*arguments)))
+        return slab
+
+    monkeypatch.setattr(Matrix, "dense", spy)
+    x = solve(jac, advantages, ratio=ratio, damping=damping, previous=previous, center=center)
+    step = expected(dense, advantages, ratio, damping, previous, center=center)[1]
+    assert relative_error(ratio * x / 420 @ dense, step) < 1e-4
+    assert max(heights) == 50
+
+
+def expected(dense, advantages, ratio, damping, previous, outputs=1, center=True):
+    """``dense_step`` on rows that are centred by hand, ``outputs`` of them to a sample."""
+    both = torch.cat([dense.double(), advantages.double().reshape(-1, 1)], 1)
+    if center:
+        for k in range(outputs):
+            weights = ratio[k::outputs].double()
+            both[k::outputs] -= weights @ both[k::outputs] / weights.sum()
+    return dense_step(both[:, :-1], both[:, -1], ratio.double() * outputs, damping, previous)
+
+
+@pytest.mark.parametrize(
+    "name", [name for name in HARD if "same" not in name and "one" not in name]
+)
+def test_centred_step_meets_the_contract(name):
+    options, damping = HARD[name]
+    jac, model, advantages, ratio, previous = problem(**options)
+    advantages += 30
+    x = solve(jac, advantages, ratio=ratio, damping=damping, previous=previous, center=True)
+    expected_x, step = expected(exact_dense(jac), advantages, ratio, damping, previous)
+    jac.backward(ratio * x / len(x))
+    assert relative_error(flat_grads(model.parameters()), step) < 1e-4
+    assert relative_error(x, expected_x) < 1e-4
+
+
+@pytest.mark.parametrize("size", [8, 200], ids=["parameter space", "sample space"])
+@pytest.mark.parametrize("mean", [0.0, 1.0, 10.0, 100.0, 1e4])
+def test_centring_rows_that_are_mostly_their_mean(mean, size):
+    dense, ratio = torch.randn(150, size) + mean * torch.randn(size), torch.rand(150)
+    advantages, previous = torch.randn(150, 2), torch.randn(size)
+    x = solve(dense, advantages, ratio=ratio, previous=previous, center=True)
+    for got, column in zip(x.T, advantages.T, strict=True):
+        step = expected(dense, column, ratio, 0.1, previous)[1]
+        assert relative_error(ratio * got / 150 @ dense.double(), step) < 1e-4
+
+
+@pytest.mark.parametrize("size", [4, 200], ids=["parameter space", "sample space"])
+def test_centring_that_leaves_nothing(size):
+    dense, advantages, ratio = torch.randn(90, size), torch.randn(90).double(), torch.rand(90)
+    assert not solve(dense, torch.full((90,), 0.3), ratio=ratio, center=True).any()
+    assert not solve(dense[:1], advantages[:1], center=True).any()
+    same = solve(dense[:1].expand(90, size), advantages, center=True)
+    torch.testing.assert_close(same, (advantages - advantages.mean()) / 0.1)
+    no_mean = solve(dense, advantages, ratio=0 * ratio, center=True)
+    torch.testing.assert_close(no_mean, advantages / 0.1)
+
+
+@pytest.mark.filterwarnings("ignore:Accessing the data pointer")
+def test_a_call_on_fake_tensors_leaves_nothing_behind():
+    jac, model, advantages, ratio, previous = problem(samples=37)  # a size that is new to any cache
+    with FakeTensorMode(allow_non_fake_inputs=True):
+        for given in (torch.randn(37, 200), jac):
+            with contextlib.suppress(RuntimeError):  # the verdict needs values
+                solve(given, torch.randn(37))
+    jac.backward(torch.zeros(37).double())
+    check_step(jac, model, advantages, ratio, previous, 0.1)
+
+
+def test_an_interrupt_leaves_the_modes_as_they_were():
+    dense, advantages = torch.randn(5, 9), torch.randn(5)
+    assert_modes_survive_interrupts(lambda: solve(dense, advantages))
