@@ -347,10 +347,10 @@ def test_centring_that_leaves_nothing(size):
     torch.testing.assert_close(no_mean, advantages / 0.1)
 
 
-@pytest.mark.filterwarnings("ignore:Accessing the data pointer")
 def test_a_call_on_fake_tensors_leaves_nothing_behind():
     jac, model, advantages, ratio, previous = problem(samples=37)  # a size that is new to any cache
-    with FakeTensorMode(allow_non_fake_inputs=True):
+    with FakeTensorMode(allow_non_fake_inputs=True), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Accessing the data pointer")
         for given in (torch.randn(37, 200), jac):
             with contextlib.suppress(RuntimeError):  # the verdict needs values
                 solve(given, torch.randn(37))
