@@ -14,12 +14,17 @@ from fastclip._backends.batch import widest
 from fastclip.natural._blocks import Block, DiagonalBlock, KroneckerBlock, Rule, is_sound
 from fastclip.natural._preconditioner import Preconditioner
 from fastclip.per_sample._blocks import Stored
+from fastclip.per_sample._eager import in_compiled_code
 from fastclip.per_sample._jacobian import Jacobian
 from fastclip.per_sample._matrix import LinearLayer, Matrix, factor_readers
 from fastclip.per_sample._precision import run_plainly
 
 # Decomposing a wider factor, such as a vocabulary's, takes minutes and gigabytes.
-_WIDEST_OPTIONAL_FACTOR = 8192
+_NARROW = 8192
+
+
+def _is_narrow(weight: Tensor) -> bool:
+    return max(weight.shape[:1].numel(), weight.shape[1:].numel()) <= _NARROW
 
 
 class _Averaged(Preconditioner):
@@ -36,6 +41,9 @@ class _Averaged(Preconditioner):
         A batch that is not finite is left out, which takes one host sync to find; until one is
         finite, results are NaN. A parameter that the batch did not use keeps its estimate.
         """
+        if in_compiled_code():
+            torch.compiler.disable(_Averaged.update)(self, curvature)
+            return
         matrix = self._matrix_of(curvature)
         self._warn_of_gaps(matrix)
         self._blocks = run_plainly(self._device, lambda: self._blocks_after(matrix))
@@ -186,11 +194,14 @@ class KFAC(_Averaged):
     ) -> None:
         super().__init__(model, damping, decay)
         self._refresh = as_count(refresh, "refresh")
-        factor_readers[self] = self._parameters
+        self._ask_for_factors()
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
-        factor_readers[self] = self._parameters
+        self._ask_for_factors()
+
+    def _ask_for_factors(self) -> None:
+        factor_readers[self] = list(filter(_is_narrow, self._parameters))
 
     @property
     def _working(self) -> torch.dtype:
@@ -198,21 +209,19 @@ class KFAC(_Averaged):
 
     def _layers(self, matrix: Matrix) -> Sequence[LinearLayer]:
         def is_taken(layer: LinearLayer) -> bool:
-            # Any other layer is factored at whatever width, or refused for want of memory.
-            optional = self._parameters[layer.weight].dim() > 2 or isinstance(
-                matrix.blocks[layer.weight], Stored
-            )
-            too_wide = optional and max(layer.shape[1:]) > _WIDEST_OPTIONAL_FACTOR
-            return all(layer.shape) and not too_wide
+            weight, block = self._parameters[layer.weight], matrix.blocks[layer.weight]
+            # A linear layer that is held as factors is taken at any width, or refused for memory.
+            held = weight.dim() == 2 and not isinstance(block, Stored)
+            return all(layer.shape) and (held or _is_narrow(weight))
 
         return [layer for layer in matrix.layers if is_taken(layer)]
 
     def _warn_of_gaps(self, matrix: Matrix) -> None:
-        if matrix.dropped:
-            names = ", ".join(matrix.names[position] for position in matrix.dropped)
+        if gaps := [p for p in matrix.dropped if _is_narrow(self._parameters[p])]:
+            names = ", ".join(matrix.names[position] for position in gaps)
             warnings.warn(
-                f"{names} get only a diagonal from this Jacobian, which let their factors go to "
-                f"save memory; make the {type(self).__name__} before calling jacobian",
+                f"this Jacobian let some factors go to save memory, which leaves only a diagonal "
+                f"for {names}; make the {type(self).__name__} before calling jacobian",
                 stacklevel=3,
             )
 

@@ -163,7 +163,8 @@ def _passes_once_differentiable(slopes: Iterable[Tensor | None]) -> bool:
 def _sampled_product(matrix: Matrix, vector: Tensor) -> Tensor:
     if matrix.rows == 0:
         return torch.zeros_like(vector)
-    weights = matrix.matvec(vector.to(matrix.device, matrix.working())) / matrix.samples
+    dtype = matrix.working()
+    weights = matrix.matvec(vector.to(matrix.device, dtype)) / matrix.samples
     return matrix.rmatvec(weights).to(vector)
 
 

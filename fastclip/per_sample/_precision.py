@@ -9,6 +9,7 @@ from typing import TypeVar
 import torch
 
 from fastclip._backends.batch import widest
+from fastclip.per_sample._eager import in_compiled_code
 
 _Result = TypeVar("_Result")
 
@@ -64,8 +65,8 @@ def _traceable_modes(device: torch.device) -> Iterator[None]:
 
 def plain_algebra(device: torch.device) -> contextlib.AbstractContextManager[None]:
     """Run without autograd and without autocast."""
-    # An interrupted generator would restore the modes whenever it came to be collected.
-    return _traceable_modes(device) if torch.compiler.is_dynamo_compiling() else _Modes(device)
+    # Dynamo needs the generator, which after an interrupt restores the modes only when collected.
+    return _traceable_modes(device) if in_compiled_code() else _Modes(device)
 
 
 def run_plainly(device: torch.device, work: Callable[[], _Result]) -> _Result:
