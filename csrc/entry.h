@@ -5,8 +5,10 @@
 
 #ifdef __CUDACC__
 #define FASTCLIP_HOST_DEVICE __host__ __device__
+#define FASTCLIP_ALWAYS_INLINE __device__ __forceinline__
 #else
 #define FASTCLIP_HOST_DEVICE
+#define FASTCLIP_ALWAYS_INLINE inline __attribute__((always_inline))
 #endif
 
 namespace fastclip {
@@ -22,7 +24,8 @@ enum class Order : uint8_t { l1, l2, inf };
 
 // One dense tensor, in memory order; a complex one has two elements for each of its own.
 // Either `dst == src`, or one side is float32 and the other has 16 bits. Both pointers are
-// aligned to their element, and may be null when `numel` is 0.
+// aligned to their element, and may be null when `numel` is 0. In a list that is written, no two
+// destinations overlap. One that is only read uses `dst_dtype` to round the clamp, and not `dst`.
 struct Entry {
   const void* src;
   void* dst;

@@ -1,5 +1,5 @@
-// How norms become a clip, for the CPU and CUDA alike. fastclip/_backends/batch.py says the same
-// in Python. `wide` picks float64 for the norm and the factor; otherwise they are float32.
+// How norms become a clip and a skip, for the CPU and CUDA alike. fastclip/_backends/batch.py says
+// the same in Python. `wide` picks float64 for the norm and the factor; otherwise they are float32.
 #pragma once
 
 #include <cmath>
@@ -10,15 +10,16 @@ namespace fastclip {
 
 constexpr double kInfinity = HUGE_VAL;
 
-// Each element becomes clamp(x * inv_scale, -limit, limit) * factor, computed in float32 (float64
-// for float64 elements) with `limit` first rounded to the destination's dtype. NaN stays NaN.
-struct Step {
+// Each element becomes clamp(x * inv_scale, -clip_value, clip_value) * factor, computed in float32
+// (float64 for float64 elements) with `clip_value` first rounded to the destination's dtype. NaN
+// stays NaN.
+struct Scaling {
   double inv_scale = 1;
-  double limit = kInfinity;
+  double clip_value = kInfinity;
   double factor = 1;
 
   FASTCLIP_HOST_DEVICE bool is_identity() const {
-    return inv_scale == 1 && limit == kInfinity && factor == 1;
+    return inv_scale == 1 && clip_value == kInfinity && factor == 1;
   }
 };
 
@@ -39,16 +40,9 @@ FASTCLIP_HOST_DEVICE F factor_in(F max_norm, F total_norm) {
 }
 
 FASTCLIP_HOST_DEVICE inline double clip_factor(double max_norm, double total_norm, bool wide) {
-  if (max_norm == kInfinity) return 1;
+  if (rounded(max_norm, wide) == kInfinity) return 1;
   return wide ? factor_in(max_norm, total_norm)
               : factor_in(static_cast<float>(max_norm), static_cast<float>(total_norm));
-}
-
-// Completes `step`. Under `guard`, a non-finite norm leaves the gradients unscaled and no more.
-FASTCLIP_HOST_DEVICE inline Step with_factor(Step step, double max_norm, double total_norm,
-                                             bool wide, bool guard) {
-  if (guard && !is_finite(total_norm)) return {step.inv_scale, kInfinity, 1};
-  return {step.inv_scale, step.limit, clip_factor(max_norm, total_norm, wide)};
 }
 
 // The norm of the unscaled elements, before and after the value clamp.
@@ -61,6 +55,62 @@ struct Norms {
 FASTCLIP_HOST_DEVICE inline double total_norm_of(Norms norms, bool wide) {
   const double raw = rounded(norms.raw, wide);
   return is_finite(raw) ? rounded(norms.clamped, wide) : raw;
+}
+
+// A number that a GPU reads from its own memory when the kernel runs; `value` if `data` is null.
+// On the CPU it always is.
+struct Scalar {
+  double value;
+  const void* data = nullptr;
+  DType dtype = DType::float64;
+  bool is_bool = false;
+};
+
+// The run of skipped steps. `alarms` counts those that made a run longer than `patience`.
+struct Skips {
+  int64_t total, in_a_row, patience, alarms;
+
+  FASTCLIP_HOST_DEVICE void count(bool skipped) {
+    total += skipped;
+    in_a_row = skipped ? in_a_row + 1 : 0;
+    alarms += in_a_row > patience;
+  }
+};
+
+// Python's Request, less its thresholds. The defaults change nothing.
+struct Request {
+  Scalar scale{1};
+  Scalar max_norm{kInfinity};
+  Scalar skip_above{kInfinity};
+  Scalar found_inf{0};
+  Scalar total_norm{0};  // For a transform; the other calls measure their own.
+  double clip_value = kInfinity;
+  Skips* skips = nullptr;
+  Order order = Order::l2;
+  bool wide = false;
+  bool guard = false;  // Whether a norm that is not finite counts as `found_inf`.
+};
+
+struct Verdict {
+  double total_norm, max_norm;
+  bool found_inf, skipped;
+  Scaling scaling;  // After `found_inf` it unscales and no more.
+};
+
+// `read` gives a Scalar's value.
+template <class Read>
+FASTCLIP_HOST_DEVICE bool finds_inf(const Request& request, double total_norm, Read read) {
+  return read(request.found_inf) != 0 || (request.guard && !is_finite(total_norm));
+}
+
+template <class Read>
+FASTCLIP_HOST_DEVICE Verdict verdict_on(const Request& request, double total_norm, double max_norm,
+                                        double skip_above, Read read) {
+  const double inv_scale = inverse_scale(read(request.scale));
+  if (finds_inf(request, total_norm, read)) return {total_norm, max_norm, true, true, {inv_scale}};
+  const Scaling scaling{inv_scale, request.clip_value,
+                        clip_factor(max_norm, total_norm, request.wide)};
+  return {total_norm, max_norm, false, total_norm > rounded(skip_above, request.wide), scaling};
 }
 
 }  // namespace fastclip

@@ -1,6 +1,9 @@
 """Fused gradient clipping and per-sample Gram solves for PyTorch."""
 
-from fastclip import natural, per_sample, rat
+import importlib
+from typing import TYPE_CHECKING
+
+from fastclip import optim
 from fastclip._adaptive import adaptive_clip_grad_
 from fastclip._backends.choice import use_backend
 from fastclip._clipper import Clipper, ClipResult
@@ -17,7 +20,7 @@ from fastclip._info import info
 from fastclip._master import MasterWeights
 from fastclip._patch import patch, unpatch
 from fastclip._stats import GradStats, grad_stats
-from fastclip._thresholds import Percentile, ZScore
+from fastclip._thresholds import Percentile, Threshold, ZScore
 from fastclip._version import __version__
 
 __all__ = [
@@ -26,6 +29,7 @@ __all__ = [
     "GradStats",
     "MasterWeights",
     "Percentile",
+    "Threshold",
     "ZScore",
     "__version__",
     "adaptive_clip_grad_",
@@ -39,6 +43,7 @@ __all__ = [
     "grad_stats",
     "info",
     "natural",
+    "optim",
     "patch",
     "per_sample",
     "rat",
@@ -46,3 +51,15 @@ __all__ = [
     "unpatch",
     "use_backend",
 ]
+
+if TYPE_CHECKING:
+    from fastclip import natural, per_sample, rat
+else:
+
+    def __getattr__(name: str) -> object:
+        if name in ("natural", "per_sample", "rat"):  # They load on first use.
+            return importlib.import_module(f"fastclip.{name}")
+        raise AttributeError(f"module 'fastclip' has no attribute {name!r}")
+
+    def __dir__() -> list[str]:
+        return sorted({*globals(), *__all__})

@@ -6,10 +6,18 @@ import torch
 from torch import Tensor
 
 from fastclip._arguments import Tensors, as_bound, as_list, is_dtensor
-from fastclip._backends.batch import widest, working_dtype
+from fastclip._backends.batch import Usage, widest, working_dtype
 from fastclip._backends.choice import cpu_kernels_allowed
-from fastclip._backends.reference import check_dtype, check_writable, real_pairs, writing
-from fastclip._backends.sparse import SPARSE_LAYOUTS, Coalesced, coalesce, in_layout_of
+from fastclip._backends.memory import (
+    check_readable,
+    check_writable,
+    overlapping,
+    real_pairs,
+    writing,
+)
+from fastclip._backends.reference import check_dtype
+from fastclip._lists import first_of_each, warn_if_gradients
+from fastclip._lists.sparse import SPARSE_LAYOUTS, Coalesced, coalesce, in_layout_of
 from fastclip._native import C
 
 
@@ -65,7 +73,7 @@ def _clipped_sparse(weight: Tensor, grad: Tensor, clip_factor: float, eps: float
 
 
 def _clip_natively_(weight: Tensor, grad: Tensor, clip_factor: float, eps: float) -> bool:
-    lists, rest = C.split([weight, grad], None, True, False)
+    lists, rest = C.split([weight, grad], None, Usage())
     if rest or len(lists) != 1 or lists[0].gpu >= 0:
         return False
     units = grad.size(0) if grad.dim() > 1 else 1
@@ -89,12 +97,15 @@ def adaptive_clip_grad_(parameters: Tensors, clip_factor: float = 0.01, eps: flo
         eps: the smallest weight norm, so that zero weights can move.
     """
     clip_factor, eps = as_bound(clip_factor, "clip_factor"), as_bound(eps, "eps")
-    parameters = as_list(parameters)
-    grads, _ = C.collect(parameters, True)
+    parameters = first_of_each(as_list(parameters))[0]
+    grads, _ = C.collect(parameters, Usage(grads=True))
+    if not grads:
+        warn_if_gradients(parameters, stacklevel=2)
     weights = [parameter for parameter in parameters if parameter.grad is not None]
     if any(map(is_dtensor, (*parameters, *grads))):
         raise NotImplementedError("adaptive_clip_grad_ does not take DTensor parameters")
-    for grad in grads:
+    for weight, grad in zip(weights, grads, strict=True):
+        check_readable(weight)
         check_dtype(grad, clamps=False)
         check_writable(grad)
         if grad.is_mkldnn or grad.is_nested:
@@ -102,6 +113,9 @@ def adaptive_clip_grad_(parameters: Tensors, clip_factor: float = 0.01, eps: flo
     if clip_factor == inf:
         return
 
+    # Each has its own factors, so gradients that share memory must first be parted.
+    for i in overlapping(grads):
+        grads[i] = weights[i].grad = grads[i].detach().clone()
     pairs = [(weight, grad) for weight, grad in zip(weights, grads, strict=True) if grad.numel()]
     native = cpu_kernels_allowed()
     with torch.no_grad():

@@ -46,12 +46,19 @@ def is_dtensor(value: object) -> bool:
     return module is not None and isinstance(value, module.DTensor)
 
 
-def as_count(value: Any, name: str) -> int:
-    """A whole number that is one or more."""
+def check_tensors(items: list[Any], name: str) -> None:
+    for i, item in enumerate(items):
+        if not isinstance(item, Tensor):
+            raise TypeError(
+                f"`{name}` must hold tensors, but item {i} is of type {type(item).__name__}"
+            )
+
+
+def as_count(value: Any, name: str, least: int = 1) -> int:
     if isinstance(value, bool) or not isinstance(value, Integral):
         raise TypeError(f"`{name}` must be an integer, not {value!r}")
-    if value < 1:
-        raise ValueError(f"`{name}` must be at least 1, not {value}")
+    if value < least:
+        raise ValueError(f"`{name}` must be at least {least}, not {value}")
     return int(value)
 
 
@@ -82,8 +89,8 @@ def as_scalar_tensor(value: Tensor, name: str) -> Tensor:
     return value.reshape(()) if value.dim() else value
 
 
-def as_limit(value: Any) -> Scalar:
-    """``max_norm``. A tensor's value is not checked, since that would wait for its device."""
+def as_limit(value: Any, name: str = "max_norm") -> Scalar:
+    """A tensor's value is not checked, since that would wait for its device."""
     if type(value) is not float and isinstance(value, Tensor):
-        return as_scalar_tensor(value, "max_norm")
-    return as_bound(value, "max_norm")
+        return as_scalar_tensor(value, name)
+    return as_bound(value, name)

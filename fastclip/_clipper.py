@@ -1,43 +1,36 @@
-"""Unscaling, clamping, clipping and stepping, in one read and one write of the gradients."""
+"""Unscaling, clamping, clipping and stepping, for any optimizer."""
 
 from collections.abc import Iterable
 from math import inf
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
 from torch.amp import GradScaler
+from torch.compiler import is_dynamo_compiling
 from torch.nn import Module
 from torch.optim import Optimizer
 
-from fastclip import _scaler
-from fastclip._arguments import as_bound, as_limit, as_list, as_number
-from fastclip._backends.batch import Batch, Report, Scalar, Step, is_limit
-from fastclip._backends.reference import TorchBatch
-from fastclip._format import FORMAT_VERSION, check_format
-from fastclip._gradients import batch_of
-from fastclip._handover import Handover, pays
+from fastclip import _torch
+from fastclip._arguments import as_list, check_tensors, is_dtensor
+from fastclip._backends.batch import Batch, KernelBatch, Report
+from fastclip._backends.gpu import is_capturing
+from fastclip._format import check_format
 from fastclip._master import MasterWeights
-from fastclip._skipping import guard_state, step_unless
-from fastclip._thresholds import History, Threshold
+from fastclip._native import C
+from fastclip._policy import Limit, Policy, names_in
+from fastclip._result import ClipResult, result_of
+from fastclip._skips import Named, at_fault
+from fastclip._stepping import Handover, guard_state, lends_to, shadowing
+from fastclip._thresholds import History
+from fastclip._wrappers import Held, is_optimizer
 
 if TYPE_CHECKING:
     from torch.distributed import ProcessGroup
 
+__all__ = ["ClipResult", "Clipper"]  # Pickles name both here.
 
-class ClipResult(NamedTuple):
-    """What a clip found, as 0-d tensors on the gradients' device: only reading one waits for it."""
-
-    raw_norm: Tensor
-    """The norm after unscaling, before any clipping."""
-    total_norm: Tensor
-    """The norm after the value clamp."""
-    max_norm: Tensor
-    """The limit that was used."""
-    final_norm: Tensor
-    """The norm after clipping."""
-    found_inf: Tensor
-    """Whether an unscaled element, or the norm, is NaN or infinite."""
+_FORMAT_VERSION = 2
 
 
 class Clipper:
@@ -46,13 +39,17 @@ class Clipper:
     If anything is non-finite they are only unscaled, and :meth:`step` skips the update.
 
     Args:
-        target: an optimizer, a module or an iterable of parameters. :meth:`step`, ``scaler`` and
-            ``master`` need an optimizer.
-        max_norm: a number, a one-element tensor that is read at each call, a :class:`Percentile`
-            or a :class:`ZScore`.
+        target: an optimizer, a list of optimizers, a module or an iterable of parameters.
+            :meth:`step`, ``scaler`` and ``master`` need optimizers.
+        max_norm: a number, a one-element tensor that is read at each call, a :class:`Percentile`,
+            a :class:`ZScore`, or None for no limit.
         norm_type: the order of the norm.
         clip_value: the largest magnitude of an element, applied before the norm.
-        scaler: the ``torch.amp.GradScaler`` of the loss. Do not call its ``unscale_``.
+        skip_above: a limit of the same kinds. :meth:`step` skips a step whose norm is above it.
+        max_skips: more skipped steps in a row than this raise ``RuntimeError``. Without it, the
+            50th in a row warns.
+        scaler: the ``torch.amp.GradScaler`` of the loss. Do not call its ``unscale_``. That of an
+            accelerate, Fabric or Lightning optimizer is found without this.
         master: the :class:`MasterWeights` whose parameters the optimizer holds.
         process_group: ranks that hold disjoint parts of the gradient, all of which must call.
 
@@ -65,168 +62,308 @@ class Clipper:
 
     def __init__(
         self,
-        target: Optimizer | Module | Tensor | Iterable[Tensor],
-        max_norm: float | Tensor | Threshold,
+        target: Optimizer | Iterable[Optimizer] | Module | Tensor | Iterable[Tensor],
+        max_norm: Limit = None,
         *,
         norm_type: float | str = 2.0,
         clip_value: float | None = None,
+        skip_above: Limit = None,
+        max_skips: int | None = None,
         scaler: GradScaler | None = None,
         master: MasterWeights | None = None,
         process_group: "ProcessGroup | None" = None,
     ) -> None:
-        self._target: Optimizer | Module | list[Tensor]
-        if isinstance(target, Optimizer | Module):
-            self._target = target
-        else:
+        self._policy = Policy(max_norm, norm_type, clip_value, skip_above, max_skips, process_group)
+        self._target: Any = target
+        if not (isinstance(target, Module) or is_optimizer(target)):
             self._target = list(as_list(target, "target"))
-            for i, item in enumerate(self._target):
-                if not isinstance(item, Tensor):
-                    raise TypeError(
-                        f"`target` must hold tensors, but item {i} is of type {type(item).__name__}"
-                    )
-        self._history = History(max_norm) if isinstance(max_norm, Threshold) else None
-        self._max_norm = inf if isinstance(max_norm, Threshold) else as_limit(max_norm)
-        self._order = as_number(norm_type, "norm_type")
-        self._clip_value = inf if clip_value is None else as_bound(clip_value, "clip_value")
-        self._process_group = process_group
+        if master is not None and not isinstance(master, MasterWeights):
+            raise TypeError(f"`master` must be a MasterWeights, not {type(master).__name__}")
+        self._master, self._scaler = master, scaler
+        self._attach()
+        parameters = self._parameters()
+        check_tensors(parameters, "target")
+        self._policy.check(parameters)
+        if parameters:  # Now, since the first clip may be inside a CUDA graph.
+            self._policy.follow(parameters[0].device)
 
-        self._master = master
-        if master is not None:
-            self._optimizer("`master`")
-            if not isinstance(master, MasterWeights):
-                raise TypeError(f"`master` must be a MasterWeights, not {type(master).__name__}")
-            master._check(self._parameters())
-        self._scaler = None
+    def _attach(self) -> None:
+        """Sets up all that a pickle does not hold."""
+        listed = self._target if isinstance(self._target, list) else [self._target]
+        self._held = [Held(each) for each in listed] if all(map(is_optimizer, listed)) else []
+        self._last: ClipResult | None = None
+        if len({id(held.inner) for held in self._held}) < len(self._held):
+            raise ValueError("`target` lists an optimizer twice")
+
+        if self._scaler is not None:
+            self._optimizers("`scaler`")
+            _torch.check_scaler(self._scaler)
+        scalers = [self._scaler, *(held.scaler for held in self._held)]
+        enabled = {each for each in scalers if each is not None and each.is_enabled()}
+        if len(enabled) > 1:
+            raise ValueError("`scaler` and the optimizers' wrappers must all have the same scaler")
+        self._scaler = scaler = enabled.pop() if enabled else None
+        self._wrappers_scale = any(held.scaler is not None for held in self._held)
         if scaler is not None:
-            optimizer = self._optimizer("`scaler`")
-            _scaler.check(scaler)
-            if scaler.is_enabled():
-                self._scaler = scaler
-                guard_state(optimizer)
+            _torch.check_scaler(scaler)
+            has_group = self._policy.process_group is not None
+            sharded = has_group or any(map(is_dtensor, self._parameters()))
+            if hasattr(scaler, "process_group") and not sharded:
+                raise ValueError(
+                    f"under a {type(scaler).__name__}, an overflow on one rank must reach them "
+                    "all: pass process_group=model.process_group"
+                )
+            for held in self._held:
+                guard_state(held.inner)
+        if self._master is not None:
+            self._optimizers("`master`")
+            self._master._attach(self._held)
 
-    def _optimizer(self, user: str) -> Optimizer:
-        if not isinstance(self._target, Optimizer):
+    def __getstate__(self) -> dict[str, Any]:
+        derived = ("_held", "_last", "_wrappers_scale")
+        return {name: value for name, value in vars(self).items() if name not in derived}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        own = vars(self)
+        own.update(state)
+        if "_policy" not in own:  # Format 1.
+            history, max_norm = own.pop("_history"), own.pop("_max_norm")
+            order, clip_value = own.pop("_order"), own.pop("_clip_value")
+            limit = max_norm if history is None else history.rule
+            clip_value = None if clip_value == inf else clip_value
+            self._policy = Policy(limit, order, clip_value, None, None, own.pop("_process_group"))
+            if history is not None:
+                self._policy.loader({"threshold": history.save()})()
+        self._attach()
+
+    @property
+    def max_norm(self) -> Limit:
+        """The limit. It may be assigned between steps; a new threshold starts a new history."""
+        return self._policy.max_norm
+
+    @max_norm.setter
+    def max_norm(self, max_norm: Limit) -> None:
+        self._policy.set_max_norm(max_norm)
+
+    @property
+    def skipped_steps(self) -> Tensor:
+        """A 0-d count of the clips whose result was ``skipped``."""
+        return self._policy.skipped_steps()
+
+    def _optimizers(self, user: str) -> list[Held]:
+        if not self._held:
             raise ValueError(f"{user} needs an optimizer as the Clipper's `target`")
-        return self._target
+        return self._held
 
     def _parameters(self) -> list[Tensor]:
-        target = self._target
-        if isinstance(target, Optimizer):
-            return [parameter for group in target.param_groups for parameter in group["params"]]
-        return list(target.parameters()) if isinstance(target, Module) else target
+        if self._held:
+            groups = [group for held in self._held for group in held.inner.param_groups]
+            return [parameter for group in groups for parameter in group["params"]]
+        return list(self._target.parameters()) if isinstance(self._target, Module) else self._target
+
+    def _named(self) -> Named:
+        if isinstance(self._target, Module):
+            return self._target.named_parameters()
+        if not self._held:
+            return [(f"parameter {i}", each) for i, each in enumerate(self._target)]
+        where = " in optimizer {}" if len(self._held) > 1 else ""
+        return [
+            (name + where.format(i), parameter)
+            for i, held in enumerate(self._held)
+            for name, parameter in names_in(held.inner)
+        ]
+
+    def _is_accumulating(self) -> bool:
+        return bool(self._held) and self._held[0].is_accumulating()
+
+    def _nothing(self) -> ClipResult:
+        return result_of(Report(*self._policy.nothing(self._parameters())))
 
     def clip_(self) -> ClipResult:
         """Unscales, clamps and clips in place, without waiting for the device.
 
-        The scaler is left as by its own ``unscale_``. Whoever steps without :meth:`step` or an
-        enabled scaler must test ``found_inf``.
+        The scaler is left as by its own ``unscale_``. A spike is clipped like any other gradient,
+        so whoever steps without :meth:`step` must test the result's ``skipped``.
         """
-        return self._clip_for(None)[0]
+        if self._is_accumulating():
+            return self._nothing()
+        parameters = self._parameters()
+        result, scale = self._clip(parameters, None)
+        if self._held and not is_dynamo_compiling():
+            if self._master is not None:
+                parameters = parameters + self._master._model
+            result._stamp, self._last = (C.Stamp(parameters), parameters), result
+            if not result.found_inf.is_cpu and is_capturing(result.found_inf.device):
+                result._steppers = None
+        self._policy.skips.watch(self._named, scale)
+        return result
 
-    def _clip_for(self, optimizer: Optimizer | None) -> tuple[ClipResult, Tensor | None]:
-        """Given the optimizer that steps next, it may leave that a divisor and write nothing."""
-        parameters, outs, scale = self._parameters(), None, None
-        if self._scaler is not None:
-            scale = _scaler.loss_scale(self._scaler, self._optimizer("`scaler`"))
-            _refuse_float16(parameters)
+    def _loss_scale(self) -> tuple[Tensor | None, Tensor | None]:
+        """The scale that is still to be divided out, or else what the scaler found in doing so."""
+        scaler, known = self._scaler, [held.known_as for held in self._held]
+        if scaler is None:
+            return None, None
+        # A trainer unscales when it sees fit. With master weights that reaches the wrong gradients.
+        if self._wrappers_scale and self._master is None:
+            found_inf = _torch.found_in_unscaling(scaler, known)
+            if found_inf is not None:
+                return None, found_inf
+        scales = [_torch.loss_scale(scaler, each) for each in known]  # Each may raise.
+        return scales[0], None
+
+    def _clip(
+        self, parameters: list[Tensor], handover: Handover | None
+    ) -> tuple[ClipResult, Tensor | None]:
+        """The result, and the loss scale."""
+        policy, outs = self._policy, None
+        scale, found_inf = self._loss_scale()
+        held = parameters
         if self._master is not None:
-            parameters, outs = self._master._route(parameters)
-
-        clamps = self._clip_value != inf
-        writes = (
-            clamps or scale is not None or self._history is not None or is_limit(self._max_norm)
+            parameters, outs = self._master._route(held)
+        writes = policy.changes or scale is not None or outs is not None
+        batch = policy.batch(
+            parameters, policy.usage if writes else policy.usage._replace(writes=False), outs
         )
-        options = True, self._order, writes, clamps, self._process_group
-        batch = batch_of(parameters, *options, outs)
-        if batch is not None and scale is not None and batch.overlaps():
-            # Shared memory is unscaled twice, as in torch, and must be measured as it ends up.
-            batch.transform(Step(scale))
-            scale = None
-            if outs is not None:
-                batch = batch_of(self._parameters(), *options)
-        handover = None
-        if optimizer is not None and batch is not None and pays(batch, optimizer):
-            batch = handover = Handover(batch)
-        report = self._report_nothing(parameters) if batch is None else self._clip(batch, scale)
-
-        if self._scaler is not None:
-            _scaler.mark_unscaled(self._scaler, self._optimizer("`scaler`"), report.found_inf_float)
-        return ClipResult(*report[:5]), None if handover is None else handover.divisor
-
-    def _clip(self, batch: Batch, scale: Tensor | None) -> Report:
-        order, clip_value, history = self._order, self._clip_value, self._history
-        if history is None:
-            return batch.guarded_clip(order, self._max_norm, scale, clip_value)
-        history.follow(batch.device)
-        if history.rule._needs_norm:
-            norms = batch.measure(order, scale, clip_value)
-            report = batch.finish(order, norms, history.limit(norms[1]), scale, clip_value)
+        if batch is None:
+            report = Report(*policy.nothing(parameters))
         else:
-            report = batch.guarded_clip(order, history.limit(None), scale, clip_value)
-        history.record(report.total_norm, batch.idle)
-        return report
+            if scale is not None:
+                _refuse_float16(batch, held)
+            update = None if handover is None else handover.update_for(batch)
+            report = Report(*policy.run(batch, scale, found_inf, update, writes))
+        self._mark_unscaled(report)
+        return result_of(report), scale
 
-    def _report_nothing(self, parameters: list[Tensor]) -> Report:
-        zero = torch.zeros(
-            (), dtype=torch.float32, device=parameters[0].device if parameters else None
-        )
-        limit: Scalar = self._max_norm if self._history is None else self._history.limit(None)
-        return TorchBatch([]).finish(2.0, (zero, zero.clone()), limit, None, inf)
+    def _mark_unscaled(self, report: Report) -> None:
+        if self._scaler is not None:
+            for held in self._held:
+                _torch.mark_unscaled(self._scaler, held.known_as, report.found_inf_float)
 
     def step(self, result: ClipResult | None = None) -> ClipResult:
-        """Clips, then steps the optimizer unless ``found_inf``. ``scaler.update()`` is left to you.
+        """Clips, then steps the optimizers unless the result is ``skipped``.
+
+        ``scaler.update()`` is left to you, unless a trainer's wrapper would have called it.
 
         Args:
-            result: what :meth:`clip_` returned, if it has already been called for this step.
+            result: what :meth:`clip_` returned for this step. It is needed only if the gradients
+                have been changed since.
 
         Returns:
             The result of the clip. What ``.grad`` holds afterwards is unspecified.
         """
-        if torch.compiler.is_dynamo_compiling():
+        if is_dynamo_compiling():
             # A graph sees neither a skip nor the version counters that master weights watch.
             return torch.compiler.disable(self.step)(result)
-        optimizer, divisor = self._optimizer("step()"), None
-        if result is None and type(self).clip_ is not Clipper.clip_:  # A subclass's must run.
-            result = self.clip_()
-        elif result is None:
-            result, divisor = self._clip_for(optimizer)
-        elif not isinstance(result, ClipResult):
+        optimizers, scaler, master = self._optimizers("step()"), self._scaler, self._master
+        if result is not None and not isinstance(result, ClipResult):
             raise TypeError(
                 f"`result` must be what clip_() returned, not {type(result).__name__}. "
                 "step() takes no closure: call clip_() inside yours."
             )
-        elif self._master is not None:
-            self._master._refresh(self._parameters())
-        if self._scaler is not None:
-            _scaler.check_unscaled(self._scaler, optimizer)
-        step_unless(result.found_inf, optimizer, divisor)
-        if self._scaler is not None:
-            _scaler.mark_stepped(self._scaler, optimizer)
-        if self._master is not None:
-            self._master._finish_step(self._parameters())
+        if self._is_accumulating():
+            return self._nothing() if result is None else result
+        if result is None and self._last is not None and _is_current(self._last):
+            result = self._last
+        if result is None and type(self).clip_ is not Clipper.clip_:  # A subclass's must run.
+            result = self.clip_()
+
+        # With one plain optimizer, the multiplication can be left to its own pass.
+        alone = optimizers[0].inner if len(optimizers) == 1 and master is None else None
+        if result is None and alone is optimizers[0].outer and lends_to(alone):
+            return self._step_lending(alone)
+        handover, scale, clips = Handover(alone), None, result is None
+        if result is None:
+            result, scale = self._clip(self._parameters(), handover)
+        else:
+            self._accept(result)
+        self._last = None
+        if result._steppers is not None:
+            result._steppers += (id(self),)
+
+        if master is None:
+            for held in optimizers:
+                held.step(result.skipped, handover.divisor)
+        else:
+            with master._stepping(self._parameters(), refreshed=clips):
+                for held in optimizers:
+                    held.step(result.skipped, None)
+        self._mark_stepped()
+        if scaler is not None and self._wrappers_scale:
+            scale = None if scale is None else scale.clone()
+            scaler.update()
+        if clips:
+            self._policy.skips.watch(self._named, scale)
         return result
 
+    def _mark_stepped(self) -> None:
+        if self._scaler is not None:
+            for held in self._held:
+                _torch.mark_stepped(self._scaler, held.known_as)
+
+    def _step_lending(self, optimizer: Any) -> ClipResult:
+        """One of our optimizers runs this policy inside its own step."""
+        scale = self._loss_scale()[0]
+        self._last = None
+        with shadowing(optimizer, _lent=self._policy, grad_scale=scale):
+            optimizer.step()
+        report = Report(*optimizer._findings)
+        self._mark_unscaled(report)
+        self._mark_stepped()
+        self._policy.skips.watch(self._named, scale)
+        result = result_of(report)
+        result._steppers = (id(self),)
+        return result
+
+    def _accept(self, result: ClipResult) -> None:
+        """Raises unless a step may be taken on an earlier clip's word."""
+        if self._scaler is not None:
+            for held in self._held:
+                _torch.check_unscaled(self._scaler, held.known_as)
+        if result._steppers is None:
+            return
+        if id(self) in result._steppers:
+            raise RuntimeError(
+                "this Clipper has already stepped with `result`, which says nothing of the present "
+                "gradients: call step() without it"
+            )
+        if result._stamp is not None and not _is_current(result):
+            names, broken = at_fault(self._named())
+            if broken and not result.skipped:
+                raise RuntimeError(
+                    f"since `result` was measured, the gradients of {', '.join(names)} have "
+                    "stopped being finite: call clip_() again"
+                )
+
     def state_dict(self) -> dict[str, Any]:
-        """The threshold's history. Save the scaler and the master weights separately."""
-        threshold = None if self._history is None else self._history.save()
-        return {"format_version": FORMAT_VERSION, "threshold": threshold}
+        """The histories and the skip counts. Save the scaler and the master weights separately."""
+        return {"format_version": _FORMAT_VERSION, **self._policy.save()}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        """Restores a history that was saved, on any device, under the same kind of threshold."""
-        check_format(state, "Clipper", "threshold")
-        saved = "a fixed limit" if state["threshold"] is None else state["threshold"].get("rule")
-        own = "a fixed limit" if self._history is None else self._history.rule._name
-        if saved != own:
-            raise ValueError(f"`state` was saved under {saved}, but this Clipper has {own}")
-        if self._history is not None:
-            self._history.load(state["threshold"])
-
-
-def _refuse_float16(parameters: list[Tensor]) -> None:
-    for parameter in parameters:
-        grad = parameter.grad
-        if grad is not None and grad.dtype is torch.float16:
+        """Restores what was saved, on any device, under the same kind of ``max_norm``."""
+        check_format(state, "Clipper", "threshold", _FORMAT_VERSION)
+        saved, history = state["threshold"], self._policy.request.max_norm
+        theirs = "a fixed limit" if saved is None else History.rule_in(saved)
+        own = history.rule._name if isinstance(history, History) else "a fixed limit"
+        if theirs != own:
+            raise ValueError(f"`state` was saved under {theirs}, but this Clipper has {own}")
+        if isinstance(history, History) and not history.fits(saved):
             raise ValueError(
-                "Attempting to unscale FP16 gradients. They would underflow: give the optimizer "
-                "float32 copies with fastclip.MasterWeights."
+                f"the saved history does not fit {history.rule}: use the same `window`"
             )
+        self._policy.loader(state)()
+
+
+def _is_current(result: ClipResult) -> bool:
+    return result._stamp is not None and result._stamp[0].matches(result._stamp[1])
+
+
+def _refuse_float16(batch: Batch, parameters: list[Tensor]) -> None:
+    if isinstance(batch, KernelBatch):
+        found = batch.tensors.writes_float16
+    else:
+        found = any(p.grad is not None and p.grad.dtype is torch.float16 for p in parameters)
+    if found:
+        raise ValueError(
+            "Attempting to unscale FP16 gradients. They would underflow: use an optimizer of "
+            "fastclip.optim with master_weights=True, or fastclip.MasterWeights."
+        )

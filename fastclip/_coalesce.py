@@ -1,10 +1,13 @@
 """Coalescing as a step of its own."""
 
 import torch
+from torch import Tensor
 
 from fastclip._arguments import Tensors, as_list
+from fastclip._backends.batch import Usage
 from fastclip._backends.reference import check_dtype
-from fastclip._backends.sparse import SPARSE_LAYOUTS, coalesce
+from fastclip._lists import warn_if_gradients
+from fastclip._lists.sparse import SPARSE_LAYOUTS, coalesce
 from fastclip._native import C
 
 
@@ -17,7 +20,14 @@ def coalesce_grads_(parameters: Tensors) -> None:
     Raises:
         IndexError: if an index is out of range. No gradient has been changed.
     """
-    grads, _ = C.collect(as_list(parameters), True)
+    parameters = as_list(parameters)
+    grads, _ = C.collect(parameters, Usage(grads=True))
+    if not grads:
+        warn_if_gradients(parameters, stacklevel=2)
+    coalesce_(grads)
+
+
+def coalesce_(grads: list[Tensor]) -> None:
     sparse = [grad for grad in grads if grad.layout in SPARSE_LAYOUTS]
     for grad in sparse:
         check_dtype(grad, clamps=False)

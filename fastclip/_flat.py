@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from fastclip._arguments import is_dtensor, warn_if_used_up
+from fastclip._backends.memory import check_readable
 
 
 def refuse_dtensor(tensor: Tensor, name: str) -> None:
@@ -37,6 +38,8 @@ def _trainable(parameters: Tensor | Iterable[Tensor]) -> list[Tensor]:
             )
         if parameter.requires_grad:
             refuse_dtensor(parameter, f"parameters[{position}]")
+            if parameter.grad is not None:
+                check_readable(parameter.grad)
     return [parameter for parameter in listed if parameter.requires_grad]
 
 

@@ -6,13 +6,13 @@ from typing import Any
 FORMAT_VERSION = 1
 
 
-def check_format(state: Any, owner: str, key: str) -> None:
-    """Raises unless ``state`` is one that this release can read and holds ``key``."""
+def check_format(state: Any, owner: str, key: str, newest: int = FORMAT_VERSION) -> None:
+    """Raises unless ``state`` has a version from 1 to ``newest``, and holds ``key``."""
     version = state.get("format_version") if isinstance(state, Mapping) else None
-    if isinstance(version, int) and version > FORMAT_VERSION:
+    if isinstance(version, int) and version > newest:
         raise ValueError(
             f"this {owner} state has format version {version}, and this fastclip reads up to "
-            f"{FORMAT_VERSION}: upgrade fastclip"
+            f"{newest}: upgrade fastclip"
         )
-    if version != FORMAT_VERSION or key not in state:
+    if version not in range(1, newest + 1) or key not in state:
         raise ValueError(f"`state` is not from {owner}.state_dict()")

@@ -1,16 +1,30 @@
 """float32 copies of 16-bit parameters."""
 
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn import Module, Parameter
+from torch.optim import Optimizer
 
-from fastclip._arguments import Tensors, as_list
-from fastclip._backends.batch import Step
+from fastclip._arguments import Tensors, as_list, check_tensors
+from fastclip._backends.batch import Request, Usage
+from fastclip._backends.memory import check_readable, overlapping
+from fastclip._backends.reference_update import MASTER, Row, Rule
 from fastclip._format import FORMAT_VERSION, check_format
-from fastclip._gradients import batch_of
-from fastclip._native import C
+from fastclip._lists import batch_of, first_of_each
+from fastclip._lists.updates import Updates
+from fastclip._wrappers import Held
+
+_HALVES = (torch.float16, torch.bfloat16)
+_REMEDY = "An optimizer of fastclip.optim with master_weights=True needs no MasterWeights."
+# The update kernels take a copy only where it still rounds to its weight. A step of length zero is
+# therefore the comparison that `_refresh` needs, in one pass.
+_STANDSTILL = {"lr": 0.0, "weight_decay": 0.0, "momentum": 0.0, "dampening": 0.0}
 
 
 def _placements(tensor: Tensor) -> object:
@@ -22,43 +36,84 @@ class _Pair:
     """A 16-bit parameter and its copy."""
 
     def __init__(self, parameter: Tensor) -> None:
-        self.parameter = parameter
-        self.copy = Parameter(parameter.detach().float(), parameter.requires_grad)
+        check_readable(parameter)
+        copy = Parameter(parameter.detach().float(), parameter.requires_grad)
+        self.__setstate__({"parameter": parameter, "copy": copy})
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {"parameter": self.parameter, "copy": self.copy}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self.parameter: Tensor = state["parameter"]
+        self.copy: Tensor = state["copy"]
         # Kept between steps: fresh pages on the CPU cost more than the clip that fills them.
         self.grad: Tensor | None = None
-        self.seen = -1, -1
+        self.is_routed = False
+        """Whether the parameter's gradient has gone to the copy."""
         self.mark_seen()
-
-    def stamp(self) -> tuple[int, int]:
-        """Changes when the parameter is written in place or is given other memory."""
-        plain = type(self.parameter) in (Tensor, Parameter)
-        return self.parameter._version, self.parameter.data_ptr() if plain else 0
 
     def mark_seen(self) -> None:
-        stamp = self.stamp()
-        if stamp[1] != self.seen[1]:
-            # Held, so that new values cannot turn up at the old address.
-            self.memory = self.parameter.detach() if stamp[1] else None
-        self.seen = stamp
+        self.versions = self.parameter._version, self.copy._version
 
-    def refresh(self) -> None:
-        if self.seen == self.stamp():
-            return
-        with torch.no_grad():
-            parameter = self.parameter.to(self.copy.device)
-            # An element that kept its value must not lose its low bits.
-            unchanged = self.copy.to(parameter.dtype) == parameter
-            self.copy.copy_(torch.where(unchanged, self.copy, parameter))
-        self.mark_seen()
+    def copy_leads(self) -> bool:
+        """Whether the user has changed the copy, and not the parameter."""
+        return (
+            self.copy._version != self.versions[1] and self.parameter._version == self.versions[0]
+        )
+
+
+def _refresh(pairs: list[_Pair]) -> None:
+    """Each element of a copy that no longer rounds to its parameter takes the parameter's value.
+
+    Version counters miss a broadcast, ``.data`` and a sharded checkpoint, so all are compared.
+    """
+    pairs = [pair for pair in pairs if not pair.copy_leads()]
+    weights = [pair.parameter.data for pair in pairs]  # These have version counters of their own.
+    rows = [Row(_STANDSTILL, w, w, {MASTER: p.copy}) for w, p in zip(weights, pairs, strict=True)]
+    halves = [i for i, weight in enumerate(weights) if weight.dtype in _HALVES]
+    updates = Updates([rows[i] for i in halves], Rule(adam=False, master_weights=True))
+    others = set(range(len(pairs))).difference(halves).union(halves[i] for i in updates.rest)
+    for i in others:
+        check_readable(weights[i])
+    for batch in updates.batches:
+        batch.transform(Request(clip_value=0.0))
+    with torch.no_grad():
+        for i in sorted(others):
+            copy = pairs[i].copy
+            weight = weights[i].to(copy.device)
+            copy.copy_(torch.where(copy.to(weight.dtype) == weight, copy, weight))
+    for pair in pairs:
+        pair.mark_seen()
+
+
+def _write_back(pairs: list[_Pair]) -> None:
+    copies, parameters = [pair.copy for pair in pairs], [pair.parameter for pair in pairs]
+    batch = batch_of(copies, Usage(writes=True), outs=parameters)
+    if batch is not None:
+        batch.transform(Request())
+    for pair in pairs:
+        pair.mark_seen()
+
+
+def _zero(parameters: list[Tensor], set_to_none: bool) -> None:
+    for parameter in parameters:
+        if set_to_none:
+            parameter.grad = None
+        elif parameter.grad is not None:
+            parameter.grad.detach().zero_()
+
+
+def _held_by(optimizer: Any) -> list[Tensor]:
+    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
 
 
 class MasterWeights:
     """Keeps float32 copies of float16 and bfloat16 parameters, for the optimizer to update.
 
-    :meth:`Clipper.clip_` fills the copies' gradients, and :meth:`Clipper.step` writes the weights
-    back. A parameter changed in place meanwhile, as by ``model.load_state_dict``, refreshes its
-    copy. Changes made in place through ``.data`` leave no trace in torch and are overwritten: make
-    them under ``torch.no_grad()`` instead.
+    :meth:`Clipper.clip_` fills the copies' gradients, and the optimizer's step writes the weights
+    back. Whatever overwrites a parameter meanwhile, such as a checkpoint or a broadcast, is what
+    the next step starts from. For Adam, AdamW and SGD, ``fastclip.optim`` with
+    ``master_weights=True`` is simpler and faster.
 
     Args:
         parameters: a module, or an iterable of parameters.
@@ -69,20 +124,17 @@ class MasterWeights:
         >>> clipper = fastclip.Clipper(optimizer, 1.0, scaler=scaler, master=master)
     """
 
+    _clipper_steps = False
+    _uncopied: frozenset[Tensor] = frozenset()
+    """The 16-bit parameters that an optimizer held as they are, from the start."""
+
     def __init__(self, parameters: Tensors | Module) -> None:
         self._model = list(
             as_list(parameters.parameters() if isinstance(parameters, Module) else parameters)
         )
-        pairs: dict[Tensor, _Pair] = {}
-        for i, parameter in enumerate(self._model):
-            if not isinstance(parameter, Tensor):
-                raise TypeError(
-                    "`parameters` must hold tensors, "
-                    f"but item {i} is of type {type(parameter).__name__}"
-                )
-            if parameter.dtype in (torch.float16, torch.bfloat16) and parameter not in pairs:
-                pairs[parameter] = _Pair(parameter)
-        if any(each.overlaps() for each in C.split(list(pairs), None, False, False)[0]):
+        check_tensors(self._model, "parameters")
+        pairs = {p: _Pair(p) for p in first_of_each(self._model)[0] if p.dtype in _HALVES}
+        if overlapping(list(pairs)):
             raise ValueError(
                 "two 16-bit parameters share memory, so one's update would overwrite the other's: "
                 "tie weights by using one Parameter in both places"
@@ -91,20 +143,20 @@ class MasterWeights:
         self._pairs: dict[Tensor, _Pair] = {pair.copy: pair for pair in pairs.values()}
 
     def parameters(self) -> list[Tensor]:
-        """One tensor a parameter: its float32 copy, or itself if it is not 16-bit."""
+        """Returns a float32 copy for each 16-bit parameter, and any other parameter itself."""
         return list(self._parameters)
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         """Resets the gradients of the model and of the copies."""
-        for parameter in (*self._model, *self._pairs):
-            if set_to_none:
-                parameter.grad = None
-            elif parameter.grad is not None:
-                parameter.grad.detach().zero_()
+        _zero([*self._model, *self._pairs], set_to_none)
+
+    def write_back(self) -> None:
+        """Rounds the copies into the model. Call it after changing them outside a step."""
+        _write_back(list(self._pairs.values()))
 
     def state_dict(self) -> dict[str, Any]:
         """The tensors of :meth:`parameters`, which share their memory as in a module's."""
-        self._refresh(self._parameters)
+        _refresh(list(self._pairs.values()))
         return {
             "format_version": FORMAT_VERSION,
             "parameters": [parameter.detach() for parameter in self._parameters],
@@ -124,33 +176,93 @@ class MasterWeights:
         with torch.no_grad():
             for parameter, value in zip(self._parameters, saved, strict=True):
                 parameter.copy_(value)
-        self._write_back(list(self._pairs.values()))
+        self.write_back()
 
-    def _check(self, held: list[Tensor]) -> None:
-        """Raises unless an optimizer that holds ``held`` was made from `parameters`."""
-        holds = set(held)
+    def _attach(self, optimizers: list[Held]) -> None:
+        """Makes the optimizers' own `step` and `zero_grad` reach the model."""
+        holds = {parameter for held in optimizers for parameter in _held_by(held.inner)}
         originals = any(pair.parameter in holds for pair in self._pairs.values())
         if originals or holds.isdisjoint(self._parameters):
             raise ValueError(
                 "the optimizer lacks the copies of `master`: make it from master.parameters()"
             )
+        if uncopied := {each for each in holds if each.dtype in _HALVES and each.requires_grad}:
+            self._uncopied |= uncopied
+            warnings.warn(
+                "the optimizer has 16-bit parameters that `master` has no copy of, so they will "
+                f"lose small updates. {_REMEDY}",
+                stacklevel=4,
+            )
+        for held in optimizers:
+            # accelerate's wrapper calls the inner zero_grad, and only when a sum is complete.
+            for layer in (each for each in held.layers if each is not held.accelerated):
+                known = getattr(vars(layer).get("zero_grad"), "args", ())
+                if self in known[:1] or not hasattr(layer, "zero_grad"):
+                    continue
+                layer.zero_grad = partial(MasterWeights._zero_both, self, layer, layer.zero_grad)
+                if layer is held.inner and hasattr(layer, "_optimizer_step_pre_hooks"):
+                    layer.register_step_pre_hook(self._before_step)
+                    layer.register_step_post_hook(self._after_step)
+
+    def _zero_both(
+        self, optimizer: Any, zero_grad: Callable[..., None], set_to_none: bool = True
+    ) -> None:
+        zero_grad() if set_to_none else zero_grad(set_to_none=False)
+        _zero([pair.parameter for pair in self._pairs_of(_held_by(optimizer))], set_to_none)
+
+    def _before_step(self, optimizer: Optimizer, *_: Any) -> None:
+        if torch.compiler.is_dynamo_compiling():
+            return torch.compiler.disable(self._before_step)(optimizer)
+        if self._clipper_steps:
+            return
+        pairs = self._pairs_of(_held_by(optimizer))
+        if any(pair.parameter.grad is not None and pair.copy.grad is None for pair in pairs):
+            raise RuntimeError(
+                "the gradients have not reached the master weights: call the Clipper's clip_() "
+                f"before optimizer.step(), or its step() instead. {_REMEDY}"
+            )
+        _refresh(pairs)
+
+    def _after_step(self, optimizer: Optimizer, *_: Any) -> None:
+        if torch.compiler.is_dynamo_compiling():
+            return torch.compiler.disable(self._after_step)(optimizer)
+        if not self._clipper_steps:
+            self._finish_step(self._pairs_of(_held_by(optimizer)))
+
+    @contextmanager
+    def _stepping(self, held: list[Tensor], refreshed: bool) -> Iterator[None]:
+        """Around a Clipper's step, which may be skipped, or be of an optimizer with no hooks."""
+        pairs = self._pairs_of(held)
+        if not refreshed:
+            _refresh(pairs)
+        self._clipper_steps = True
+        try:
+            yield
+        finally:
+            self._clipper_steps = False
+        self._finish_step(pairs)
 
     def _pairs_of(self, held: list[Tensor]) -> list[_Pair]:
-        return [pair for each in held if (pair := self._pairs.get(each)) is not None]
-
-    def _refresh(self, held: list[Tensor]) -> None:
-        for pair in self._pairs_of(held):
-            pair.refresh()
+        once = first_of_each(held)[0]
+        return [pair for each in once if (pair := self._pairs.get(each)) is not None]
 
     def _route(self, held: list[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
         """The parameters to take gradients from, and a destination for each gradient."""
+        held = first_of_each(held)[0]
         if not torch.compiler.is_compiling():
-            self._refresh(held)
+            if {p for p in held if p.dtype in _HALVES and p.grad is not None} - self._uncopied:
+                raise ValueError(
+                    "the optimizer has gained a 16-bit parameter that `master` has no copy of, so "
+                    f"it would lose small updates. {_REMEDY}"
+                )
+            _refresh(self._pairs_of(held))
         sources, outs = [], []
         for parameter in held:
             source, pair = parameter, self._pairs.get(parameter)
             if pair is not None:
-                grad = pair.parameter.grad
+                grad, pair.is_routed = pair.parameter.grad, True
+                if parameter.requires_grad != pair.parameter.requires_grad:
+                    parameter.requires_grad_(pair.parameter.requires_grad)
                 if grad is not None and (
                     grad.layout != torch.strided
                     or (type(grad) is not Tensor and _placements(grad) != _placements(parameter))
@@ -158,7 +270,8 @@ class MasterWeights:
                     parameter.grad = grad.float()  # Before duplicates or ranks are summed.
                 else:
                     if grad is not None and pair.grad is None:
-                        pair.grad = torch.zeros_like(grad, dtype=torch.float32)
+                        # Laid out as the copy is, since a fused optimizer walks raw memory.
+                        pair.grad = torch.zeros_like(parameter)
                     parameter.grad = None if grad is None else pair.grad
                     source = pair.parameter
             sources.append(source)
@@ -166,17 +279,8 @@ class MasterWeights:
                 outs.append(out)
         return sources, outs
 
-    def _finish_step(self, held: list[Tensor]) -> None:
-        pairs = self._pairs_of(held)
-        self._write_back([p for p in pairs if p.parameter.requires_grad or p.copy.grad is not None])
+    def _finish_step(self, pairs: list[_Pair]) -> None:
+        _write_back([p for p in pairs if p.parameter.requires_grad or p.copy.grad is not None])
         for pair in pairs:
-            pair.parameter.grad = None
-
-    def _write_back(self, pairs: list[_Pair]) -> None:
-        batch = batch_of(
-            [pair.copy for pair in pairs], False, outs=[pair.parameter for pair in pairs]
-        )
-        if batch is not None:
-            batch.transform(Step())
-        for pair in pairs:
-            pair.mark_seen()
+            if pair.is_routed:
+                pair.parameter.grad, pair.is_routed = None, False

@@ -13,11 +13,12 @@ from torch.nn import DataParallel, Module
 from torch.nn.parallel import DistributedDataParallel
 
 from fastclip._arguments import as_bound, as_count, is_dtensor
-from fastclip._backends import make_batch
-from fastclip._backends.batch import Batch, working_dtype
-from fastclip._backends.cpu import CpuBatch
+from fastclip._backends.batch import Usage, to_device, working_dtype
+from fastclip._backends.choice import batch_for
+from fastclip._lists.local import make_batch
 from fastclip._native import C
 
+_USAGE = Usage(grads=True, signs=True)
 _FIELDS = ("norm", "min", "max", "zeros", "nonfinite", "numel")
 
 
@@ -102,7 +103,7 @@ def _keys(names: tuple[str, ...]) -> list[str]:
 
 
 def _indices(values: list[int], device: torch.device) -> Tensor:
-    return torch.tensor(values, dtype=torch.int64, device="cpu").to(device, non_blocking=True)
+    return to_device(torch.tensor(values, dtype=torch.int64, device="cpu"), device)
 
 
 def _unzip(pairs: Any) -> tuple[list[str], list[Tensor]]:
@@ -177,11 +178,10 @@ def grad_stats(
     if depth is not None:
         depth = as_count(depth, "depth")
 
-    batch: Batch
-    if (on_cpu := C.direct_list(parameters, True, True, True)) is not None:
-        batch, sizes = CpuBatch(on_cpu), on_cpu.sizes()
+    if (direct := C.direct_list(parameters, _USAGE)) is not None:
+        batch, sizes = batch_for(direct), direct.sizes()
     else:
-        grads, plain = C.collect(parameters, True)
+        grads, plain = C.collect(parameters, _USAGE)
         if not plain and any(map(is_dtensor, (*parameters, *grads))):
             raise NotImplementedError(
                 "grad_stats does not take DTensor gradients. For a module's global norm, give its "
@@ -191,7 +191,7 @@ def grad_stats(
             return GradStats(
                 [], torch.zeros(0, 5, dtype=torch.float64, device="cpu"), [], torch.float32
             )
-        batch = make_batch(grads, signs=True)
+        batch = make_batch(grads, _USAGE)
         sizes = [grad.numel() * (2 if grad.is_complex() else 1) for grad in grads]
     rows = batch.stats()
 

@@ -12,8 +12,8 @@ import torch
 
 import fastclip
 from fastclip import _diagnose
-from fastclip._backends import make_batch
 from fastclip._backends.cpu import CpuBatch
+from tests.batches import make_batch
 
 
 def python(*args, cwd=None, **env):

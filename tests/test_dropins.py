@@ -10,8 +10,8 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import fastclip
-from fastclip._backends import make_batch
 from fastclip._backends.cpu import CpuBatch
+from tests.batches import make_batch
 from tests.oracle import assert_norm, assert_same, norm64, parameters_for
 
 
@@ -129,7 +129,7 @@ def test_dense_layouts_take_the_kernels_and_one_odd_tensor_goes_alone():
     ]
     assert type(make_batch(dense)) is CpuBatch
     mixed = make_batch([x[..., ::2], *dense])
-    assert type(mixed.batches[0]) is CpuBatch
+    assert type(mixed.parts[0]) is CpuBatch
     assert mixed.positions == [[1, 2, 3, 4, 5, 6], [0]]
 
 
@@ -199,7 +199,8 @@ def test_a_dispatch_mode_sees_the_write():
     parameters = three_four()
     with Logging():
         fastclip.clip_grad_norm_(parameters, 1)
-    assert seen.count(torch.ops.aten.mul_.Tensor) == 2
+    assert torch.ops.aten._foreach_mul_.Tensor in seen
+    assert values(parameters) == [0.6, 0.8]
 
 
 def test_forward_mode_tangents_follow_as_in_torch():

@@ -130,7 +130,7 @@ def test_a_fused_step_reads_nothing_once_it_has_state(monkeypatch):
 @pytest.mark.parametrize("scale", [None, 64.0])
 @pytest.mark.parametrize("kind", [optim.Adam, optim.AdamW])
 def test_handing_the_factor_to_the_optimizer_trains_the_same(monkeypatch, kind, scale, options):
-    monkeypatch.setattr("fastclip._handover._SMALLEST", 0)
+    monkeypatch.setattr("fastclip._stepping._HANDOVER_FROM", 0)
 
     def train(hands_over):
         model, scaler = network(), scale and scaler_at(scale)
@@ -164,7 +164,7 @@ def test_the_scalers_stages():
     scaler, optimizer = scaler_at(2.0), optim.SGD(parameters_for([torch.tensor([6.0])]))
     clipper = fastclip.Clipper(optimizer, inf, scaler=scaler)
     result = clipper.clip_()
-    for again in (clipper.clip_, clipper.step, lambda: scaler.unscale_(optimizer)):
+    for again in (clipper.clip_, lambda: scaler.unscale_(optimizer)):
         with pytest.raises(RuntimeError, match="already been called"):
             again()
     assert optimizer.param_groups[0]["params"][0].grad == 3

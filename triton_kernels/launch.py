@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 from triton.runtime import JITFunction, driver
 
-from fastclip._backends.batch import DTYPES, Report, Scalar, Step, working_dtype
+from fastclip._backends.batch import DTYPES, AdaptiveLimit, Request, Scalar
 from fastclip.triton_kernels import reduce, stats, table, transform
 
 INTERPRETED = not isinstance(reduce.reduce_kernel, JITFunction)
@@ -98,8 +98,9 @@ class Launcher:
         stats.stats_kernel[(self.entries,)](*self.table, partials, out, **self.options)
         return out
 
-    def transform(self, step: Step) -> None:
+    def transform(self, step: Request) -> None:
         norm = step.total_norm
+        assert not isinstance(step.max_norm, AdaptiveLimit)
         transform.transform_kernel[(self.programs,)](
             *self.table,
             *self._scalar(step.scale),
@@ -109,7 +110,7 @@ class Launcher:
             self.pairs,
             DTYPES.index(torch.float32 if norm is None else norm.dtype),
             step.clip_value != inf,
-            step.guard,
+            step.found_inf is not None,
             **self.options,
         )
 
@@ -128,25 +129,3 @@ class Launcher:
             **self.options,
         )
         return out
-
-    def guarded_clip(self, order: float, step: Step, dtype: torch.dtype, writes: bool) -> Report:
-        code, scale = _ORDERS[order], self._scalar(step.scale)
-        partials = self._partials(code, scale, step.clip_value)
-        norms = self._empty((4,), working_dtype(dtype))
-        flags = self._empty((), torch.bool), self._empty((), torch.float32)
-        transform.guarded_clip_kernel[(self.programs if writes else 1,)](
-            *self.table,
-            partials,
-            self.programs,
-            *scale,
-            step.clip_value,
-            *self._scalar(step.max_norm),
-            norms,
-            *flags,
-            self.pairs if writes else (),
-            code,
-            step.clip_value != inf,
-            **self.options,
-        )
-        raw, total, used, final = norms.unbind()
-        return Report(raw, total, used, final, *flags)

@@ -1,8 +1,8 @@
-// The inner loops: the two primitives on one run of elements, indexed by dtype.
+// The inner loops: the primitives on one run of elements, indexed by dtype.
 #pragma once
 
 #include "cpu/isa.h"
-#include "rule.h"
+#include "update.h"
 
 namespace fastclip {
 
@@ -32,19 +32,27 @@ struct Stats {
   double nonfinite = 0;
 };
 
-// `step.limit` has been through `round`. To reduce, `numel` must be from 1 to a long chunk.
+// `scaling.clip_value` has been through `round`. To reduce, `numel` must be from 1 to a long chunk.
 struct ReduceKernels {
-  Sums (*reduce[kDTypes])(const void* src, int64_t numel, Order order, const Step& step);
+  Sums (*reduce[kDTypes])(const void* src, int64_t numel, Order order, const Scaling& scaling);
   Stats (*stats[kDTypes])(const void* src, int64_t numel);
 };
 
 struct TransformKernels {
   // By source, then destination; null for the pairs that an Entry cannot have.
-  void (*transform[kDTypes][kDTypes])(const void* src, void* dst, int64_t numel, const Step& step);
+  void (*transform[kDTypes][kDTypes])(const void* src, void* dst, int64_t numel,
+                                      const Scaling& scaling);
   // The nearest value of the dtype.
   double (*round[kDTypes])(double x);
 };
 
+// For the elements in [begin, end): SGD, then Adam. `wide` is for float64 weights.
+struct UpdateKernels {
+  void (*narrow[2])(const Entry& grad, const Slot&, int64_t begin, int64_t end, const Pace<float>&);
+  void (*wide[2])(const Entry& grad, const Slot&, int64_t begin, int64_t end, const Pace<double>&);
+};
+
+FASTCLIP_DECLARE_KERNELS(UpdateKernels, update_kernels)
 FASTCLIP_DECLARE_KERNELS(ReduceKernels, reduce_kernels)
 FASTCLIP_DECLARE_KERNELS(TransformKernels, transform_kernels)
 

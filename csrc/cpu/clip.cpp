@@ -4,7 +4,6 @@
 #include <array>
 
 #include "cpu/parallel.h"
-#include "overlap.h"
 
 namespace fastclip::cpu {
 namespace {
@@ -12,7 +11,7 @@ namespace {
 // What starting on a tensor costs, in elements.
 constexpr int64_t kTensorOverhead = 256;
 // Waking a thread pays from about this many tasks each.
-constexpr int64_t kGrain = 3;
+constexpr int64_t kGrain = 3, kUpdateGrain = 1;
 
 // A list of this size comes from memory, and takes long chunks. Short ones divide more evenly.
 constexpr int64_t kLargeListBytes = 8 << 20;
@@ -23,14 +22,15 @@ const void* source(const Entry& entry, int64_t offset) {
   return static_cast<const char*>(entry.src) + offset * item_size(entry.src_dtype);
 }
 
-// `step` for each destination dtype.
-std::array<Step, kDTypes> steps_by_dtype(Step step) {
-  std::array<Step, kDTypes> steps{step, step, step, step};
-  if (step.limit == kInfinity) return steps;
+// `scaling` for each destination dtype.
+std::array<Scaling, kDTypes> scalings_by_dtype(Scaling scaling) {
+  std::array<Scaling, kDTypes> scalings{scaling, scaling, scaling, scaling};
+  if (scaling.clip_value == kInfinity) return scalings;
   for (int dtype = 0; dtype < kDTypes; ++dtype) {
-    steps[dtype].limit = FASTCLIP_KERNELS(transform_kernels).round[dtype](step.limit);
+    scalings[dtype].clip_value =
+        FASTCLIP_KERNELS(transform_kernels).round[dtype](scaling.clip_value);
   }
-  return steps;
+  return scalings;
 }
 
 double max_or_nan(double a, double b) { return a > b || a != a ? a : b; }
@@ -92,15 +92,15 @@ void Schedule::for_each_chunk(int64_t task, Visit visit) const {
   }
 }
 
-Norms Schedule::reduce(Order order, Step step) const {
+Norms Schedule::reduce(Order order, Scaling scaling) const {
   const ReduceKernels& kernels = FASTCLIP_KERNELS(reduce_kernels);
-  const auto steps = steps_by_dtype(step);
+  const auto scalings = scalings_by_dtype(scaling);
   std::vector<Sums> partials(tasks());
   parallel_for(tasks(), kGrain, [&](int64_t begin, int64_t end) {
     for (int64_t task = begin; task < end; ++task) {
       for_each_chunk(task, [&](const Entry& entry, int64_t offset, int64_t numel, int64_t) {
         const Sums sums = kernels.reduce[index(entry.src_dtype)](
-            source(entry, offset), numel, order, steps[index(entry.dst_dtype)]);
+            source(entry, offset), numel, order, scalings[index(entry.dst_dtype)]);
         accumulate(partials[task], sums, order);
       });
     }
@@ -135,28 +135,60 @@ std::vector<Stats> Schedule::stats() const {
   return totals;
 }
 
-void Schedule::transform(Step step) const {
-  const bool identity = step.is_identity();
+void Schedule::transform(Scaling scaling) const {
+  const bool identity = scaling.is_identity();
   const auto in_place = [](const Entry& entry) { return entry.dst == entry.src; };
   if (identity && std::all_of(entries_.begin(), entries_.end(), in_place)) return;
 
   const TransformKernels& kernels = FASTCLIP_KERNELS(transform_kernels);
-  const auto steps = steps_by_dtype(step);
-  const auto write = [&](int64_t begin, int64_t end) {
+  const auto scalings = scalings_by_dtype(scaling);
+  parallel_for(tasks(), kGrain, [&](int64_t begin, int64_t end) {
     // Backwards, because a reduce has just left this thread's last chunks in its cache.
     for (int64_t task = end; task-- > begin;) {
       for_each_chunk(task, [&](const Entry& entry, int64_t offset, int64_t numel, int64_t) {
         if (identity && in_place(entry)) return;
         void* dst = static_cast<char*>(entry.dst) + offset * item_size(entry.dst_dtype);
         kernels.transform[index(entry.src_dtype)][index(entry.dst_dtype)](
-            source(entry, offset), dst, numel, steps[index(entry.dst_dtype)]);
+            source(entry, offset), dst, numel, scalings[index(entry.dst_dtype)]);
       });
     }
-  };
-  if (tasks() < 2 * kGrain || thread_count() == 1 || destinations_overlap(entries_)) {
-    write(0, tasks());
-  } else {
-    parallel_for(tasks(), kGrain, write);
+  });
+}
+
+void Schedule::update(const Updates& updates, Scaling scaling) const {
+  // Neighbours mostly share a group and a count, and so their pace.
+  std::vector<Pace<double>> paces;
+  std::vector<uint32_t> pace_index;
+  pace_index.reserve(updates.slots.size());
+  const Slot* last = nullptr;
+  const auto steps_of = [](const Slot& slot) { return slot.steps ? *slot.steps : -1; };
+  for (const Slot& slot : updates.slots) {
+    if (!last || slot.group != last->group || steps_of(slot) != steps_of(*last)) {
+      const Group& group = updates.groups[slot.group];
+      paces.push_back(pace_of(group, group.lr.value, steps_of(slot), slot.largest, scaling));
+    }
+    pace_index.push_back(static_cast<uint32_t>(paces.size() - 1));
+    last = &slot;
+  }
+
+  const UpdateKernels& kernels = FASTCLIP_KERNELS(update_kernels);
+  parallel_for(tasks(), kUpdateGrain, [&](int64_t begin, int64_t end) {
+    for (int64_t task = end; task-- > begin;) {
+      for_each_chunk(task, [&](const Entry& entry, int64_t offset, int64_t numel, int64_t) {
+        const size_t i = &entry - entries_.data();
+        const Slot& slot = updates.slots[i];
+        const Pace<double>& pace = paces[pace_index[i]];
+        const bool adam = updates.groups[slot.group].adam;
+        if (slot.dtype == DType::float64) {
+          kernels.wide[adam](entry, slot, offset, offset + numel, pace);
+        } else {
+          kernels.narrow[adam](entry, slot, offset, offset + numel, narrowed(pace));
+        }
+      });
+    }
+  });
+  for (const Slot& slot : updates.slots) {
+    if (slot.steps) *slot.steps += 1;
   }
 }
 

@@ -1,4 +1,4 @@
-// The two primitives over a list of tensors. No result depends on the number of threads.
+// The primitives over a list of tensors. No result depends on the number of threads.
 #pragma once
 
 #include <vector>
@@ -12,10 +12,12 @@ class Schedule {
   // `entries` must outlive the schedule.
   explicit Schedule(const std::vector<Entry>& entries);
 
-  // Ignores `step.factor`.
-  Norms reduce(Order order, Step step) const;
+  // Ignores `scaling.factor`.
+  Norms reduce(Order order, Scaling scaling) const;
   std::vector<Stats> stats() const;
-  void transform(Step step) const;
+  void transform(Scaling scaling) const;
+  // Steps the weights by the scaled gradients, which stay as they are, and counts the step.
+  void update(const Updates& updates, Scaling scaling) const;
 
  private:
   // Where a task starts. A task is one chunk of a large tensor, or several small tensors, or

@@ -4,7 +4,8 @@ file(GLOB cpu_sources CONFIGURE_DEPENDS ${CMAKE_CURRENT_LIST_DIR}/*.cpp)
 file(GLOB kernel_sources CONFIGURE_DEPENDS ${CMAKE_CURRENT_LIST_DIR}/kernels/*.cpp)
 
 add_library(fastclip_cpu STATIC ${cpu_sources})
-target_compile_options(fastclip_cpu PRIVATE ${FASTCLIP_WARNINGS})
+# Outside the kernels no multiply and add are fused, so that decisions have torch's bits on Arm too.
+target_compile_options(fastclip_cpu PRIVATE ${FASTCLIP_WARNINGS} PUBLIC -ffp-contract=off)
 
 function(add_kernels isa vector_bytes)
   add_library(kernels_${isa} OBJECT ${kernel_sources})

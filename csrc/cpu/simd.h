@@ -86,6 +86,20 @@ FASTCLIP_INLINE bool any_bit(V v) {
 #endif
 }
 
+#ifdef FASTCLIP_X86
+FASTCLIP_INLINE Vec<float> square_root(Vec<float> x) { return FASTCLIP_X86(sqrt_ps)(x); }
+FASTCLIP_INLINE Vec<double> square_root(Vec<double> x) { return FASTCLIP_X86(sqrt_pd)(x); }
+#elif defined(__aarch64__)
+FASTCLIP_INLINE Vec<float> square_root(Vec<float> x) { return vsqrtq_f32(x); }
+FASTCLIP_INLINE Vec<double> square_root(Vec<double> x) { return vsqrtq_f64(x); }
+#else
+template <class V>
+FASTCLIP_INLINE V square_root(V x) {
+  for (size_t lane = 0; lane < sizeof x / sizeof x[0]; ++lane) x[lane] = __builtin_sqrt(x[lane]);
+  return x;
+}
+#endif
+
 // `b` where either is NaN, as in the x86 instructions.
 #ifdef FASTCLIP_X86
 FASTCLIP_INLINE Vec<float> min(Vec<float> a, Vec<float> b) { return FASTCLIP_X86(min_ps)(a, b); }

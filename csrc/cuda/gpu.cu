@@ -1,19 +1,21 @@
 // The host side: packs entries into tables and launches the kernels.
 #include <algorithm>
-#include <map>
 #include <stdexcept>
 #include <string>
 
 #include "cuda/gpu.h"
+#include "cuda/judge.cuh"
 #include "cuda/stats.cuh"
 #include "cuda/transform.cuh"
-#include "overlap.h"
+#include "cuda/update.cuh"
 
 namespace fastclip::cuda {
 namespace {
 
-static_assert(sizeof(Table<kSmallTable>) + sizeof(Decision) <= 4096);
-static_assert(sizeof(Table<kLargeTable>) + sizeof(Decision) <= 32764);
+static_assert(sizeof(Table<kSmallTable>) + sizeof(Decision) + 8 <= 4096);
+static_assert(sizeof(Table<kLargeTable>) + sizeof(Decision) + 8 <= 32764);
+static_assert(sizeof(SmallUpdateTable) + sizeof(Decision) + 16 <= 4096);
+static_assert(sizeof(LargeUpdateTable) + sizeof(Decision) + 16 <= 32764);
 
 void check(cudaError_t error, const char* action) {
   if (error == cudaSuccess) return;
@@ -29,20 +31,6 @@ void launch(Kernel kernel, unsigned blocks, void* stream, const Arguments&... ar
   config.blockDim = dim3(kThreads);
   config.stream = static_cast<cudaStream_t>(stream);
   check(cudaLaunchKernelEx(&config, kernel, arguments...), "launching a fastclip kernel");
-}
-
-// The first entry that writes a byte which an earlier one writes too, or `end`.
-const Entry* first_overlap(const Entry* entry, const Entry* end) {
-  std::map<uintptr_t, uintptr_t> begin_by_end;
-  for (; entry != end; ++entry) {
-    if (entry->numel == 0) continue;
-    const auto from = reinterpret_cast<uintptr_t>(entry->dst);
-    const uintptr_t to = from + entry->numel * item_size(entry->dst_dtype);
-    const auto next = begin_by_end.upper_bound(from);
-    if (next != begin_by_end.end() && next->second < to) break;
-    begin_by_end.emplace_hint(next, to, from);
-  }
-  return entry;
 }
 
 class Launcher final : public Gpu {
@@ -62,37 +50,50 @@ class Launcher final : public Gpu {
     return current == index_;
   }
 
-  size_t clip_workspace_bytes() const override { return max_blocks_ * sizeof(Partial<double>); }
+  size_t workspace_bytes(const Updates& updates) const override {
+    return max_blocks_ * sizeof(Partial<double>) + updates.slots.size() * sizeof(Count);
+  }
 
   size_t stats_workspace_bytes(size_t entries) const override {
     return (max_blocks_ + std::min<size_t>(entries, kLargeTable)) * sizeof(Row);
   }
 
-  void clip(const Entries& entries, const Request& request, const Results& results, bool writes,
-            void* workspace, void* stream) const override {
-    auto* partials = static_cast<Partial<double>*>(workspace);
-    unsigned filled = 0;
-    for_each_table(entries.data(), entries.data() + entries.size(), [&](const auto& table) {
-      const unsigned blocks = blocks_for(table.chunks());
-      launch(reduce_kernel_for(request.order, table), blocks, stream, table, request, partials,
-             filled);
-      filled = std::max(filled, blocks);
-    });
-    const Decision decision{request, results, partials, filled};
-    if (writes) {
-      write(entries, decision, stream);
-    } else {
-      launch(publish_kernel, 1, stream, decision);
+  void run(const Entries& entries, const Updates& updates, const Request& request,
+           const Thresholds& thresholds, const Results& results, bool writes, void* workspace,
+           void* stream) const override {
+    Count* counts = counts_in(workspace, updates);
+    const unsigned filled =
+        counts ? reduce(with_counts(entries, updates, true), request, workspace, counts, stream)
+               : reduce(entries, request, workspace, nullptr, stream);
+    Decision decision{request, results, static_cast<Partial<double>*>(workspace), filled};
+    const bool judged = !writes || thresholds.any();
+    if (judged) {
+      launch(judge_kernel, 1, stream, decision, thresholds, static_cast<const Norms*>(nullptr));
+      if (!writes) return;
+      decision.partials = nullptr;
+      decision.request.total_norm = {0, results.total_norm, results.dtype};
+      decision.request.max_norm = {0, results.max_norm, results.dtype};
+      const bool* holds_back = updates.slots.empty() ? results.found_inf : results.skipped;
+      decision.request.found_inf = {0, holds_back, {}, true};
     }
+    write(entries, updates, decision, !judged, counts, stream);
   }
 
-  void transform(const Entries& entries, const Request& request, void* stream) const override {
-    write(entries, {request, {}, nullptr, 0}, stream);
+  void decide(const Norms* norms, const Request& request, const Thresholds& thresholds,
+              const Results& results, void* stream) const override {
+    launch(judge_kernel, 1, stream, Decision{request, results, nullptr, 0}, thresholds, norms);
+  }
+
+  void transform(const Entries& entries, const Updates& updates, const Request& request,
+                 void* workspace, void* stream) const override {
+    Count* counts = counts_in(workspace, updates);
+    if (counts) reduce(with_counts(entries, updates, false), request, workspace, counts, stream);
+    write(entries, updates, {request, {}, nullptr, 0}, false, counts, stream);
   }
 
   void stats(const Entries& entries, Row* rows, void* workspace, void* stream) const override {
     auto* partials = static_cast<Row*>(workspace);
-    for_each_table(entries.data(), entries.data() + entries.size(), [&](const auto& table) {
+    for_each_table(entries, [&](const auto& table) {
       constexpr int kCapacity = std::decay_t<decltype(table)>::kSlots;
       const uint32_t span = (table.chunks() - 1) / max_blocks_ + 1;
       const unsigned blocks = (table.chunks() - 1) / span + 1;
@@ -115,7 +116,8 @@ class Launcher final : public Gpu {
   }
 
   template <class Visit>
-  void for_each_table(const Entry* entry, const Entry* end, Visit visit) const {
+  void for_each_table(const Entries& entries, Visit visit) const {
+    const Entry *entry = entries.data(), *end = entry + entries.size();
     const auto next = [&](auto& table) {
       entry = table.fill(entry, end);
       visit(table);
@@ -131,18 +133,68 @@ class Launcher final : public Gpu {
     }
   }
 
-  // Overlapping destinations go to successive launches. Nothing touches the partial sums
-  // meanwhile, so each launch comes to the same step.
-  void write(const Entries& entries, const Decision& decision, void* stream) const {
-    const bool overlaps = destinations_overlap(entries);
-    const Entry* const end = entries.data() + entries.size();
-    for (const Entry* entry = entries.data(); entry != end;) {
-      const Entry* const stop = overlaps ? first_overlap(entry, end) : end;
-      for_each_table(entry, stop, [&](const auto& table) {
+  Count* counts_in(void* workspace, const Updates& updates) const {
+    const auto counts = [](const Slot& slot) { return slot.steps != nullptr; };
+    if (std::none_of(updates.slots.begin(), updates.slots.end(), counts)) return nullptr;
+    return reinterpret_cast<Count*>(static_cast<Partial<double>*>(workspace) + max_blocks_);
+  }
+
+  // The entries on which reduce_kernel copies the step counts. Unless it `measures`, they are
+  // empty.
+  static Entries with_counts(Entries entries, const Updates& updates, bool measures) {
+    for (size_t i = 0; i < entries.size(); ++i) {
+      entries[i].dst = updates.slots[i].steps;
+      if (!measures) entries[i].numel = 0;
+    }
+    return entries;
+  }
+
+  // Returns the number of partial sums.
+  unsigned reduce(const Entries& entries, const Request& request, void* workspace, Count* counts,
+                  void* stream) const {
+    unsigned filled = 0;
+    for_each_table(entries, [&](const auto& table) {
+      const unsigned blocks = blocks_for(table.chunks());
+      launch(reduce_kernel_for(request.order, table), blocks, stream, table, request,
+             static_cast<Partial<double>*>(workspace), filled, counts);
+      filled = std::max(filled, blocks);
+      if (counts) counts += table.count;
+    });
+    return filled;
+  }
+
+  // Nothing touches the partial sums meanwhile, so each launch comes to the same verdict. Only the
+  // first `publishes` it, since that also counts a skip.
+  void write(const Entries& entries, const Updates& updates, const Decision& decision,
+             bool publishes, const Count* counts, void* stream) const {
+    if (updates.slots.empty()) {
+      return for_each_table(entries, [&](const auto& table) {
         constexpr int kCapacity = std::decay_t<decltype(table)>::kSlots;
-        launch(transform_kernel<kCapacity>, blocks_for(table.chunks()), stream, table, decision);
+        launch(transform_kernel<kCapacity>, blocks_for(table.chunks()), stream, table, decision,
+               publishes);
+        publishes = false;
       });
-      entry = stop;
+    }
+    size_t done = 0;
+    const auto next = [&](auto& table) {
+      using Filled = std::decay_t<decltype(table)>;
+      table.fill(entries, updates, done);
+      auto* kernel = update_kernel<false, Filled>;
+      if (updates.groups[0].adam) kernel = update_kernel<true, Filled>;
+      launch(kernel, blocks_for(table.chunks()), stream, table, decision, publishes && done == 0,
+             counts ? counts + done : nullptr);
+      done += table.count;
+    };
+    while (done < entries.size()) {
+      const bool few = entries.size() - done <= SmallUpdateTable::kSlots &&
+                       updates.groups.size() <= std::extent_v<decltype(SmallUpdateTable::groups)>;
+      if (few || !large_tables_) {
+        SmallUpdateTable table;
+        next(table);
+      } else {
+        LargeUpdateTable table;
+        next(table);
+      }
     }
   }
 

@@ -4,29 +4,12 @@
 #include <cstddef>
 #include <vector>
 
-#include "rule.h"
+#include "threshold.h"
+#include "update.h"
 
 namespace fastclip::cuda {
 
-// A number in the GPU's memory, read when the kernel runs; `value` if `data` is null.
-struct Scalar {
-  double value;
-  const void* data = nullptr;
-  DType dtype = DType::float64;
-};
-
-// The arguments of csrc/rule.h. The defaults change nothing.
-struct Request {
-  Scalar scale{1};
-  Scalar max_norm{kInfinity};
-  Scalar total_norm{0};  // For Gpu::transform; Gpu::clip measures its own.
-  double limit = kInfinity;
-  Order order = Order::l2;
-  bool wide = false;
-  bool guard = false;
-};
-
-// Where Gpu::clip leaves its findings, in the GPU's memory. Null pointers are skipped.
+// Where a call leaves its findings, in the GPU's memory. Null pointers are skipped.
 struct Results {
   Norms* norms = nullptr;
   // These four are of `dtype`.
@@ -35,6 +18,7 @@ struct Results {
   void* max_norm = nullptr;
   void* final_norm = nullptr;
   bool* found_inf = nullptr;
+  bool* skipped = nullptr;
   float* found_inf_float = nullptr;
   DType dtype = DType::float32;
 };
@@ -54,13 +38,19 @@ class Gpu {
   virtual ~Gpu() = default;
 
   virtual bool is_current() const = 0;
-  virtual size_t clip_workspace_bytes() const = 0;
+  virtual size_t workspace_bytes(const Updates& updates) const = 0;
   virtual size_t stats_workspace_bytes(size_t entries) const = 0;
 
-  // Measures, fills `results`, and if `writes`, transforms by what it measured.
-  virtual void clip(const Entries& entries, const Request& request, const Results& results,
-                    bool writes, void* workspace, void* stream) const = 0;
-  virtual void transform(const Entries& entries, const Request& request, void* stream) const = 0;
+  // Measures, decides and fills `results`. If `writes`, it then transforms or updates. Under a
+  // threshold, `results` must have the norms and the flags.
+  virtual void run(const Entries& entries, const Updates& updates, const Request& request,
+                   const Thresholds& thresholds, const Results& results, bool writes,
+                   void* workspace, void* stream) const = 0;
+  virtual void decide(const Norms* norms, const Request& request, const Thresholds& thresholds,
+                      const Results& results, void* stream) const = 0;
+  // It needs a workspace only for `updates`.
+  virtual void transform(const Entries& entries, const Updates& updates, const Request& request,
+                         void* workspace, void* stream) const = 0;
   virtual void stats(const Entries& entries, Row* rows, void* workspace, void* stream) const = 0;
 };
 

@@ -41,41 +41,25 @@ struct Chunk {
   int64_t edge;  // The calling thread's element of the head or tail; negative if it has none.
 };
 
-// It is passed by value, so a CUDA graph records it and nothing is uploaded. Chunks are found by
-// search and not listed, so the capacity does not depend on the tensors' sizes.
+// Which chunks each tensor of a table has. They are found by search and not listed, so the capacity
+// does not depend on the tensors' sizes.
 template <int kCapacity>
-struct Table {
+struct Chunks {
   static constexpr int kSlots = kCapacity;
 
-  struct Slot {
-    const void* src;
-    void* dst;
-    int64_t numel;
-  };
-  struct DTypes {
-    DType src, dst;
-  };
-
   int count;
-  bool copies;
   uint32_t starts[kCapacity + 1];  // Each tensor's first chunk, then the number of chunks.
-  DTypes dtypes[kCapacity];
-  Slot slots[kCapacity];
 
-  // Takes as many entries as fit, at least one, and returns the first that is left.
-  const Entry* fill(const Entry* entry, const Entry* end) {
-    count = 0, copies = false, starts[0] = 0;
-    for (; entry != end && count < kCapacity; ++entry, ++count) {
-      const int64_t vectors = cut(entry->src, entry->numel, item_size(entry->src_dtype)).vectors;
-      // An empty tensor has a chunk too, which spares the kernels a special case.
-      const int64_t stop = starts[count] + (vectors ? (vectors - 1) / kChunkVectors + 1 : 1);
-      if (stop > INT32_MAX && count > 0) break;  // 32 TB: only repeats of a tensor get there.
-      starts[count + 1] = static_cast<uint32_t>(stop);
-      dtypes[count] = {entry->src_dtype, entry->dst_dtype};
-      slots[count] = {entry->src, entry->dst, entry->numel};
-      copies |= entry->dst != entry->src;
-    }
-    return entry;
+  void clear() { count = 0, starts[0] = 0; }
+
+  // Adds a tensor of `size` units, unless the table is full.
+  bool append(int64_t size, int per_chunk) {
+    if (count == kCapacity) return false;
+    // An empty tensor has a chunk too, which spares the kernels a special case.
+    const int64_t stop = starts[count] + (size ? (size - 1) / per_chunk + 1 : 1);
+    if (stop > INT32_MAX && count > 0) return false;  // Terabytes: only repeats get there.
+    starts[++count] = static_cast<uint32_t>(stop);
+    return true;
   }
 
   FASTCLIP_HOST_DEVICE uint32_t chunks() const { return starts[count]; }
@@ -94,12 +78,42 @@ struct Table {
     }
     return low;
   }
+};
+
+// It is passed by value, so a CUDA graph records it and nothing is uploaded.
+template <int kCapacity>
+struct Table : Chunks<kCapacity> {
+  struct Slot {
+    const void* src;
+    void* dst;
+    int64_t numel;
+  };
+  struct DTypes {
+    DType src, dst;
+  };
+
+  bool copies;
+  DTypes dtypes[kCapacity];
+  Slot slots[kCapacity];
+
+  // Takes as many entries as fit, at least one, and returns the first that is left.
+  const Entry* fill(const Entry* entry, const Entry* end) {
+    this->clear(), copies = false;
+    for (int at = 0; entry != end; ++entry, ++at) {
+      const int64_t vectors = cut(entry->src, entry->numel, item_size(entry->src_dtype)).vectors;
+      if (!this->append(vectors, kChunkVectors)) break;
+      dtypes[at] = {entry->src_dtype, entry->dst_dtype};
+      slots[at] = {entry->src, entry->dst, entry->numel};
+      copies |= entry->dst != entry->src;
+    }
+    return entry;
+  }
 
   template <class T>
   __device__ Chunk chunk(int tensor, uint32_t index) const {
     const int64_t numel = slots[tensor].numel;
     const Cut parts = cut(slots[tensor].src, numel, sizeof(T));
-    const int64_t before = static_cast<int64_t>(index - starts[tensor]) * kChunkVectors;
+    const int64_t before = static_cast<int64_t>(index - this->starts[tensor]) * kChunkVectors;
     const int64_t left = parts.vectors - before;
     const int thread = threadIdx.x, edges = before == 0 ? parts.head + parts.tail : 0;
     return {parts.head + before * static_cast<int>(kVectorBytes / sizeof(T)),

@@ -5,8 +5,9 @@
 #include <optional>
 
 #include "cpu/clip.h"
+#include "cpu/decide.h"
 #include "cpu/units.h"
-#include "python/tensor_list.h"
+#include "python/request.h"
 
 namespace fastclip {
 namespace {
@@ -21,7 +22,7 @@ std::optional<py::gil_scoped_release> release_gil_for(const TensorList& list) {
 }
 
 template <class Work>
-auto run(const TensorList& list, Work work) {
+auto scheduled(const TensorList& list, Work work) {
   const auto released = release_gil_for(list);
   return work(cpu::Schedule(list.entries));
 }
@@ -37,59 +38,87 @@ py::object scalar_of(double value, DType dtype) {
   return tensor_of({}, dlpack_dtype(DType::bfloat16), &upper);
 }
 
-py::object reduce(const TensorList& list, double order, double scale, double limit) {
-  const Order kind = order_of(order);
-  const Norms norms = run(list, [&](const cpu::Schedule& schedule) {
-    return schedule.reduce(kind, {inverse_scale(scale), limit});
+Scaling unscale_and_clamp(const Request& request) {
+  return {inverse_scale(request.scale.value), request.clip_value};
+}
+
+py::object reduce(const TensorList& list, py::handle tuple) {
+  const Request request = Call(tuple).request;
+  const Norms norms = scheduled(list, [&](const cpu::Schedule& schedule) {
+    return schedule.reduce(request.order, unscale_and_clamp(request));
   });
   return tensor_of({2}, dlpack_dtype(DType::float64), &norms);
 }
 
 py::object stats(const TensorList& list) {
-  const auto rows = run(list, [](const cpu::Schedule& schedule) { return schedule.stats(); });
+  const auto rows = scheduled(list, [](const cpu::Schedule& schedule) { return schedule.stats(); });
   return tensor_of({static_cast<int64_t>(rows.size()), sizeof(Stats) / sizeof(double)},
                    dlpack_dtype(DType::float64), rows.data(), rows.size());
 }
 
-void transform(const TensorList& list, double scale, double limit, double max_norm,
-               double total_norm, bool wide, bool guard) {
-  const Step step = with_factor({inverse_scale(scale), limit}, max_norm, total_norm, wide, guard);
-  list.mark_written();
-  run(list, [&](const cpu::Schedule& schedule) { schedule.transform(step); });
+void write(const TensorList& list, const cpu::Schedule& schedule, const Verdict& verdict) {
+  if (list.updates.slots.empty()) return schedule.transform(verdict.scaling);
+  if (!verdict.skipped) schedule.update(list.updates, verdict.scaling);
 }
 
+void transform(const TensorList& list, const Request& request) {
+  const Verdict verdict = cpu::verdict_on(request, request.total_norm.value);
+  list.mark_written();
+  scheduled(list, [&](const cpu::Schedule& schedule) { write(list, schedule, verdict); });
+}
+
+// None, with nothing written, if it would have to write tensors that overlap. Most calls are under
+// the limit, and so are spared looking.
 py::object clip(const TensorList& list, double order, double max_norm) {
   const Order kind = order_of(order);
   if (max_norm != kInfinity) list.mark_written();
-  const double norm = run(list, [&](const cpu::Schedule& schedule) {
+  const auto norm = scheduled(list, [&](const cpu::Schedule& schedule) -> std::optional<double> {
     const double norm = schedule.reduce(kind, {}).raw;
-    schedule.transform({1, kInfinity, clip_factor(max_norm, norm, list.wide())});
+    const Scaling scaling{1, kInfinity, clip_factor(max_norm, norm, list.wide())};
+    if (scaling.is_identity()) return norm;
+    if (list.overlaps()) return std::nullopt;
+    schedule.transform(scaling);
     return norm;
   });
-  return scalar_of(norm, list.norm_dtype);
+  return norm ? scalar_of(*norm, list.norm_dtype) : py::none();
 }
 
-// Measures, unless the norms are `known`.
-py::tuple guarded_clip(const TensorList& list, double order, double max_norm, double scale,
-                       double limit, bool writes, std::optional<std::pair<double, double>> known) {
-  const Order kind = order_of(order);
-  const bool wide = list.wide();
-  Step step{inverse_scale(scale), limit};
-  double total_norm = 0;
-  if (writes) list.mark_written();
-  const Norms norms = run(list, [&](const cpu::Schedule& schedule) {
-    const Norms norms = known ? Norms{known->first, known->second} : schedule.reduce(kind, step);
-    total_norm = total_norm_of(norms, wide);
-    step = with_factor(step, max_norm, total_norm, wide, true);
-    schedule.transform(step);
-    return norms;
+// What a call found. Making tensors of it takes as long as a small network's update, and most
+// steps' results are never looked at.
+struct Report {
+  double raw_norm;
+  Verdict verdict;
+  bool wide;
+
+  py::tuple tensors() const {
+    const DType dtype = wide ? DType::float64 : DType::float32;
+    return py::make_tuple(scalar_of(raw_norm, dtype), scalar_of(verdict.total_norm, dtype),
+                          scalar_of(verdict.max_norm, dtype),
+                          scalar_of(verdict.total_norm * verdict.scaling.factor, dtype),
+                          tensor_of({}, {kDLBool, 8, 1}, &verdict.found_inf),
+                          tensor_of({}, {kDLBool, 8, 1}, &verdict.skipped),
+                          scalar_of(verdict.found_inf, DType::float32));
+  }
+};
+
+Report decide(py::handle tuple, py::handle tensor, bool wide) {
+  Call call(tuple);
+  call.request.wide = wide, call.request.guard = true;
+  const Norms norms = *norms_in(tensor, {kDLCPU, 0});
+  return {norms.raw, cpu::decide(call.request, call.thresholds, norms), wide};
+}
+
+Report run(const TensorList& list, py::handle tuple) {
+  Call call(tuple);
+  Request& request = call.request;
+  request.wide = list.wide(), request.guard = true;
+  if (call.writes) list.mark_written();
+  return scheduled(list, [&](const cpu::Schedule& schedule) {
+    const Norms norms = schedule.reduce(request.order, unscale_and_clamp(request));
+    const Verdict verdict = cpu::decide(request, call.thresholds, norms);
+    if (call.writes) write(list, schedule, verdict);
+    return Report{norms.raw, verdict, request.wide};
   });
-  const DType dtype = wide ? DType::float64 : DType::float32;
-  const bool found_inf = !is_finite(total_norm);
-  return py::make_tuple(scalar_of(norms.raw, dtype), scalar_of(total_norm, dtype),
-                        scalar_of(max_norm, dtype), scalar_of(total_norm * step.factor, dtype),
-                        tensor_of({}, {kDLBool, 8, 1}, &found_inf),
-                        scalar_of(found_inf, DType::float32));
 }
 
 // `pair` lists a weight, then its gradient.
@@ -102,9 +131,8 @@ void clip_units(const TensorList& pair, int64_t units, double clip_factor, doubl
   cpu::clip_units(weight, grad, units, clip_factor, eps);
 }
 
-// The whole of an ordinary call, in one crossing. A clip follows a backward pass, so it runs from
-// cold caches, where each layer of Python or of pybind11 costs as much as a small network's
-// arithmetic. Each returns None, having done nothing, for any call that is not ordinary.
+// The whole of an ordinary drop-in's call, in one crossing. Each returns None, having written
+// nothing, for any call that is not ordinary.
 
 // NaN unless `object` is a float or an int.
 double number_of(PyObject* object) {
@@ -114,63 +142,48 @@ double number_of(PyObject* object) {
   return overflow ? NAN : static_cast<double>(value);
 }
 
-// (items, take_grads, order, max_norm) -> norm
-py::object direct_clip(PyObject* const* args) {
-  const double order = number_of(args[2]), max_norm = number_of(args[3]);
-  if (!(order == 2 || order == 1 || order == kInfinity) || !(max_norm >= 0)) return py::none();
-  const auto list = cpu_list(args[0], args[1] == Py_True, order == 2);
+py::object direct_clip(py::handle parameters, double order, double max_norm) {
+  const Usage usage{order, /*grads=*/true};
+  const auto list =
+      max_norm >= 0 ? direct_list(parameters, usage, /*cpu_only=*/true) : std::nullopt;
   return list ? clip(*list, order, max_norm) : py::none();
 }
 
-// (parameters, clip_value) -> True
-py::object direct_clamp(PyObject* const* args) {
-  const double limit = number_of(args[1]);
-  const auto list = limit >= 0 ? cpu_list(args[0], true, false) : std::nullopt;
+py::object direct_clamp(py::handle parameters, double clip_value) {
+  // Clamping twice changes nothing, but two threads must not write one byte.
+  const Usage usage{2, /*grads=*/true, /*writes=*/true, /*clamps=*/true};
+  const auto list =
+      clip_value >= 0 ? direct_list(parameters, usage, /*cpu_only=*/true) : std::nullopt;
   if (!list) return py::none();
-  transform(*list, 1, limit, kInfinity, 0, false, false);
+  Request request;
+  request.clip_value = clip_value;
+  transform(*list, request);
   return py::bool_(true);
-}
-
-// (items, take_grads, complex, signs) -> TensorList
-py::object direct_list(PyObject* const* args) {
-  auto list = cpu_list(args[0], args[1] == Py_True, args[2] == Py_True, args[3] == Py_True);
-  return list ? py::cast(std::move(*list)) : py::none();
-}
-
-template <py::object (*kFunction)(PyObject* const*), Py_ssize_t kArguments>
-PyMethodDef method(const char* name) {
-  const auto call = +[](PyObject*, PyObject* const* args, Py_ssize_t count) -> PyObject* {
-    try {
-      if (count != kArguments) throw std::invalid_argument("wrong number of arguments");
-      return kFunction(args).release().ptr();
-    } catch (py::error_already_set& error) {
-      error.restore();
-    } catch (const std::bad_alloc&) {
-      PyErr_NoMemory();
-    } catch (const std::exception& error) {
-      PyErr_SetString(PyExc_RuntimeError, error.what());
-    }
-    return nullptr;
-  };
-  return {name, reinterpret_cast<PyCFunction>(reinterpret_cast<void (*)()>(call)), METH_FASTCALL,
-          nullptr};
 }
 
 }  // namespace
 
 void bind_cpu(py::module_& m) {
-  static PyMethodDef direct[] = {method<direct_clip, 4>("direct_clip"),
-                                 method<direct_clamp, 2>("direct_clamp"),
-                                 method<direct_list, 4>("direct_list"),
-                                 {}};
-  if (PyModule_AddFunctions(m.ptr(), direct) != 0) throw py::error_already_set();
+  using Args = PyObject* const*;
+  def_fast<3>(m, "direct_clip", [](Args args) {
+    return direct_clip(args[0], number_of(args[1]), number_of(args[2]));
+  });
+  def_fast<2>(m, "direct_clamp",
+              [](Args args) { return direct_clamp(args[0], number_of(args[1])); });
+  def_fast<2>(m, "cpu_run", [](Args args) {
+    return py::cast(run(py::cast<const TensorList&>(args[0]), args[1]));
+  });
+  py::class_<Report>(m, "CpuReport").def("__iter__", [](const Report& report) {
+    return py::iter(report.tensors());
+  });
   m.def("cap_isa", [](int cap) { return static_cast<int>(cap_isa(static_cast<Isa>(cap))); });
   m.def("active_isa", [] { return static_cast<int>(active_isa()); });
   m.def("cpu_reduce", &reduce);
   m.def("cpu_stats", &stats);
-  m.def("cpu_transform", &transform);
+  m.def("cpu_transform",
+        [](const TensorList& list, py::handle tuple) { transform(list, Call(tuple).request); });
   m.def("cpu_clip", &clip);
-  m.def("cpu_guarded_clip", &guarded_clip);
+  m.def("cpu_decide", &decide, py::arg("request"), py::arg("norms"), py::arg("wide"));
   m.def("cpu_clip_units", &clip_units);
 }
 

@@ -5,7 +5,7 @@
 
 #include "cuda/gpu.h"
 #include "cuda_build.h"
-#include "python/tensor_list.h"
+#include "python/request.h"
 #include "python/torch_state.h"
 
 namespace fastclip {
@@ -39,23 +39,6 @@ class Workspace {
   DLManagedTensorVersioned* tensor_ = nullptr;
 };
 
-// `operand` is a float, or a plain floating-point tensor on the list's device. It may be replaced,
-// and must outlive the launch.
-cuda::Scalar scalar_of(py::object& operand, const TensorList& list) {
-  if (PyFloat_Check(operand.ptr())) return {PyFloat_AS_DOUBLE(operand.ptr())};
-  DLTensor view = view_of(operand);
-  if (list.writes_to(reinterpret_cast<uintptr_t>(view.data))) {
-    // Some blocks would read it after others had scaled it.
-    operand = operand.attr("clone")();
-    view = view_of(operand);
-  }
-  const DType dtype = view.dtype.code == kDLBfloat ? DType::bfloat16
-                      : view.dtype.bits == 16      ? DType::float16
-                      : view.dtype.bits == 32      ? DType::float32
-                                                   : DType::float64;
-  return {0, view.data, dtype};  // A zero tensor has no memory, and so reads as 0.
-}
-
 class Kernels {
  public:
   // The tests pass, as `opener`, the address of an emulated build's fastclip_open_gpu.
@@ -75,13 +58,12 @@ class Kernels {
     keywords_ = py::make_tuple(intern("dtype"), intern("device"));
   }
 
-  py::object reduce(const TensorList& list, double order, py::object scale, double limit) const {
-    cuda::Request request;
-    request.scale = scalar_of(scale, list);
-    request.limit = limit;
+  py::object reduce(const TensorList& list, py::handle tuple) const {
+    Call call(tuple, &list);
+    call.request.skips = nullptr, call.thresholds = {}, call.writes = false;
     cuda::Results results;
     py::object norms = empty(py::make_tuple(2), dtype(DType::float64), results.norms);
-    run_clip(list, order, request, results, false);
+    launch(list, call, results);
     return norms;
   }
 
@@ -95,41 +77,48 @@ class Kernels {
     return rows;
   }
 
-  void transform(const TensorList& list, py::object scale, double limit, py::object max_norm,
-                 py::object total_norm, bool wide, bool guard) const {
-    cuda::Request request{scalar_of(scale, list), scalar_of(max_norm, list),
-                          scalar_of(total_norm, list), limit};
-    request.wide = wide;
-    request.guard = guard;
+  void transform(const TensorList& list, py::handle tuple) const {
+    const Call call(tuple, &list);
+    std::optional<Workspace> workspace;
+    if (!list.updates.slots.empty())
+      workspace.emplace(list.device, gpu_->workspace_bytes(list.updates));
     list.mark_written();
-    queue(list, [&](void* stream) { gpu_->transform(list.entries, request, stream); });
+    queue(list, [&](void* stream) {
+      gpu_->transform(list.entries, list.updates, call.request,
+                      workspace ? workspace->data() : nullptr, stream);
+    });
   }
 
-  py::object clip(const TensorList& list, double order, py::object max_norm) const {
-    cuda::Request request;
-    request.max_norm = scalar_of(max_norm, list);
+  py::object clip(const TensorList& list, double order, py::handle max_norm) const {
+    Call call;
+    call.request.order = order_of(order);
+    call.request.max_norm = scalar_of(max_norm, &list, call.kept);
+    call.writes = call.request.max_norm.value != kInfinity;
     cuda::Results results;
     results.dtype = list.norm_dtype;
     py::object norm = empty(py::tuple(), dtype(results.dtype), results.total_norm);
-    run_clip(list, order, request, results, request.max_norm.value != kInfinity);
+    launch(list, call, results);
     return norm;
   }
 
-  py::tuple guarded_clip(const TensorList& list, double order, py::object max_norm,
-                         py::object scale, double limit, bool writes) const {
-    cuda::Request request{scalar_of(scale, list), scalar_of(max_norm, list)};
-    request.limit = limit;
-    request.guard = true;
+  py::tuple decide(const TensorList& list, py::handle tuple, py::handle tensor, bool wide) const {
+    Call call(tuple, &list);
+    call.request.wide = wide, call.request.guard = true;
+    const Norms* norms = norms_in(tensor, list.device);
     cuda::Results results;
-    results.dtype = list.wide() ? DType::float64 : DType::float32;
-    const py::tuple shape;
-    const py::handle real = dtype(results.dtype);
-    py::tuple report =
-        py::make_tuple(empty(shape, real, results.raw_norm), empty(shape, real, results.total_norm),
-                       empty(shape, real, results.max_norm), empty(shape, real, results.final_norm),
-                       empty(shape, bool_, results.found_inf),
-                       empty(shape, dtype(DType::float32), results.found_inf_float));
-    run_clip(list, order, request, results, writes);
+    py::tuple report = report_into(results, wide);
+    queue(list, [&](void* stream) {
+      gpu_->decide(norms, call.request, call.thresholds, results, stream);
+    });
+    return report;
+  }
+
+  py::tuple run(const TensorList& list, py::handle tuple) const {
+    Call call(tuple, &list);
+    call.request.guard = true;
+    cuda::Results results;
+    py::tuple report = report_into(results, list.wide());
+    launch(list, call, results);
     return report;
   }
 
@@ -146,14 +135,24 @@ class Kernels {
     return tensor;
   }
 
-  void run_clip(const TensorList& list, double order, cuda::Request request,
-                const cuda::Results& results, bool writes) const {
-    request.order = order_of(order);
-    request.wide = list.wide();
-    const Workspace workspace(list.device, gpu_->clip_workspace_bytes());
-    if (writes) list.mark_written();
+  py::tuple report_into(cuda::Results& results, bool wide) const {
+    results.dtype = wide ? DType::float64 : DType::float32;
+    const py::tuple shape;
+    const py::handle real = dtype(results.dtype);
+    return py::make_tuple(
+        empty(shape, real, results.raw_norm), empty(shape, real, results.total_norm),
+        empty(shape, real, results.max_norm), empty(shape, real, results.final_norm),
+        empty(shape, bool_, results.found_inf), empty(shape, bool_, results.skipped),
+        empty(shape, dtype(DType::float32), results.found_inf_float));
+  }
+
+  void launch(const TensorList& list, Call& call, const cuda::Results& results) const {
+    call.request.wide = list.wide();
+    const Workspace workspace(list.device, gpu_->workspace_bytes(list.updates));
+    if (call.writes) list.mark_written();
     queue(list, [&](void* stream) {
-      gpu_->clip(list.entries, request, results, writes, workspace.data(), stream);
+      gpu_->run(list.entries, list.updates, call.request, call.thresholds, results, call.writes,
+                workspace.data(), stream);
     });
   }
 
@@ -208,7 +207,9 @@ void bind_cuda(py::module_& parent) {
       .def("stats", &Kernels::stats)
       .def("transform", &Kernels::transform)
       .def("clip", &Kernels::clip)
-      .def("guarded_clip", &Kernels::guarded_clip);
+      .def("decide", &Kernels::decide, py::arg("tensors"), py::arg("request"), py::arg("norms"),
+           py::arg("wide"))
+      .def("run", &Kernels::run);
 }
 
 }  // namespace fastclip

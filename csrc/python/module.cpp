@@ -5,6 +5,8 @@ PYBIND11_MODULE(_C, m) {
   fastclip::connect_to_torch();
   fastclip::bind_torch_state(m);
   fastclip::bind_tensor_list(m);
+  fastclip::bind_update_list(m);
+  fastclip::bind_stamp(m);
   fastclip::bind_cpu(m);
   fastclip::bind_sparse(m);
   fastclip::bind_cuda(m);

@@ -2,7 +2,7 @@
 #include <pybind11/stl.h>
 
 #include "cpu/coalesce.h"
-#include "python/tensor_list.h"
+#include "python/request.h"
 
 namespace fastclip {
 namespace {

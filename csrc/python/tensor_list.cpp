@@ -7,15 +7,10 @@
 #include <string>
 
 #include "overlap.h"
-#include "python/torch_state.h"
-#include "rule.h"
+#include "python/inspector.h"
 
 namespace fastclip {
 namespace {
-
-bool holds(py::handle method, py::handle tensor) {
-  return checked(PyObject_CallOneArg(method.ptr(), tensor.ptr())).ptr() == Py_True;
-}
 
 [[noreturn]] void refuse(const std::string& name, size_t index, py::handle item) {
   throw py::type_error("`" + name + "` must hold tensors, but item " + std::to_string(index) +
@@ -23,7 +18,8 @@ bool holds(py::handle method, py::handle tensor) {
 }
 
 // Returns (tensors, whether they and the items are all plain tensors or parameters).
-py::tuple collect(const py::list& items, bool take_grads) {
+py::tuple collect(const py::list& items, py::handle usage) {
+  const bool take_grads = Usage::of(usage).grads;
   py::list tensors;
   bool plain = true;
   const py::object name = checked(PyUnicode_InternFromString("grad"));
@@ -47,95 +43,10 @@ py::tuple collect(const py::list& items, bool take_grads) {
   return py::make_tuple(tensors, plain);
 }
 
-// The number of elements, if they fill one run of memory in some order of the dimensions.
-std::optional<int64_t> dense_numel(const DLTensor& view) {
-  int64_t numel = 1;
-  bool contiguous = true;
-  for (int dim = view.ndim; dim-- > 0;) {
-    contiguous &= view.shape[dim] == 1 || view.strides[dim] == numel;
-    numel *= view.shape[dim];
-  }
-  if (contiguous || numel == 0) return numel;
-  for (int64_t covered = 1; covered < numel;) {
-    int dim = 0;
-    while (dim < view.ndim && (view.shape[dim] == 1 || view.strides[dim] != covered)) ++dim;
-    if (dim == view.ndim) return std::nullopt;
-    covered *= view.shape[dim];
-  }
-  return numel;
+Inspector inspector_for(const Usage& usage) {
+  // Only the 2-norm of a complex number is that of its two parts, and a clamp is not defined.
+  return Inspector({usage.order == 2 && !usage.clamps, usage.signs});
 }
-
-bool same_layout(const DLTensor& a, const DLTensor& b) {
-  if (a.ndim != b.ndim) return false;
-  for (int dim = 0; dim < a.ndim; ++dim) {
-    if (a.shape[dim] != b.shape[dim]) return false;
-    if (a.shape[dim] > 1 && a.strides[dim] != b.strides[dim]) return false;
-  }
-  return true;
-}
-
-bool same_device(DLDevice a, DLDevice b) {
-  return a.device_type == b.device_type && a.device_id == b.device_id;
-}
-
-struct Run {
-  DLTensor view;
-  int64_t numel;
-  DType dtype;
-};
-
-// Decides which tensors the kernels can take.
-class Inspector {
- public:
-  Inspector(bool complex, bool signs) : complex_(complex), signs_(signs) {}
-
-  std::optional<Run> run_of(py::handle tensor) {
-    if (!is_plain(tensor) || (export_has_failed_ && !looks_exportable(tensor))) return std::nullopt;
-    DLTensor view;
-    try {
-      view = view_of(tensor);
-    } catch (const py::error_already_set&) {
-      export_has_failed_ = true;
-      return std::nullopt;
-    }
-    DLDevice& device = view.device;
-    if (device.device_type == kDLCUDAHost || device.device_type == kDLROCMHost)
-      device = {kDLCPU, 0};
-    if (device.device_type != kDLCPU && device.device_type != kDLCUDA &&
-        device.device_type != kDLROCM) {
-      return std::nullopt;
-    }
-
-    const bool complex = view.dtype.code == kDLComplex;
-    const int bits = complex ? view.dtype.bits / 2 : view.dtype.bits;
-    const bool real = view.dtype.code == kDLFloat || view.dtype.code == kDLBfloat;
-    if (!(real || (complex && complex_)) || bits < 16) return std::nullopt;
-    const DType dtype = view.dtype.code == kDLBfloat ? DType::bfloat16
-                        : bits == 16                 ? DType::float16
-                        : bits == 32                 ? DType::float32
-                                                     : DType::float64;
-
-    const auto numel = dense_numel(view);
-    const auto address = reinterpret_cast<uintptr_t>(view.data);
-    if (!numel || (*numel && !address) || (address & (item_size(dtype) - 1))) return std::nullopt;
-    if (signs_ && (holds(torch.is_neg, tensor) || (complex && holds(torch.is_conj, tensor)))) {
-      return std::nullopt;
-    }
-    return Run{view, complex ? 2 * *numel : *numel, dtype};
-  }
-
- private:
-  static bool looks_exportable(py::handle tensor) {
-    return get(torch.layout, tensor).is(torch.strided) &&
-           (get(torch.is_cpu, tensor).ptr() == Py_True ||
-            get(torch.is_cuda, tensor).ptr() == Py_True);
-  }
-
-  bool complex_, signs_;
-  // Sparse, meta, nested and wrapped tensors refuse to be exported, which takes 500 us. Looking
-  // first takes 70 ns a tensor, so only a process that has met one pays for that.
-  static inline bool export_has_failed_ = false;
-};
 
 bool can_copy(const Run& from, const Run& to) {
   const auto widens = [](const Run& narrow, const Run& wide) {
@@ -145,46 +56,38 @@ bool can_copy(const Run& from, const Run& to) {
          same_device(from.view.device, to.view.device) && same_layout(from.view, to.view);
 }
 
-void add_entry(TensorList& list, py::handle source, const Run& from, const Run& to) {
-  list.entries.push_back({from.view.data, to.view.data, from.numel, from.dtype, to.dtype});
-  list.sources.append(source);
-  list.numel += from.numel;
-  list.norm_dtype =
-      std::max(list.norm_dtype, to.dtype == DType::float16 ? DType::float32 : to.dtype);
+void add_entry(TensorList& list, py::handle source, const Run& from, const Run& to, bool widens) {
+  const DType into = widens ? std::max(to.dtype, DType::float32) : to.dtype;
+  list.add(source, {from.view.data, to.view.data, from.numel, from.dtype, into});
 }
 
 // Returns (one TensorList a device, the positions of the tensors that no kernel takes).
-py::tuple split(const py::list& tensors, const std::optional<py::list>& outs, bool complex,
-                bool signs) {
+py::tuple split(const py::list& tensors, const std::optional<py::list>& outs, py::handle how) {
   if (outs && outs->size() != tensors.size()) throw py::value_error("one output a tensor");
-  Inspector inspector(complex, signs || outs);
+  Usage usage = Usage::of(how);
+  usage.signs |= outs.has_value();
+  const bool allowed = is_kernel_order(usage.order) && kernels_allowed();
+  Inspector inspector = inspector_for(usage);
   std::vector<TensorList> lists;
   py::list rest;
   for (size_t i = 0; i < tensors.size(); ++i) {
     const py::object source = tensors[i], destination = outs ? (*outs)[i] : source;
-    const auto from = inspector.run_of(source);
-    const auto to = destination.is(source) ? from : inspector.run_of(destination);
-    if (!from || !to || !(destination.is(source) || can_copy(*from, *to))) {
+    const auto from = allowed ? inspector.run_of(source) : std::nullopt;
+    const auto to = !from || destination.is(source) ? from : inspector.run_of(destination);
+    if (!to || !(destination.is(source) || can_copy(*from, *to))) {
       rest.append(i);
       continue;
     }
-    auto list = std::find_if(lists.begin(), lists.end(), [&](const TensorList& candidate) {
-      return same_device(candidate.device, from->view.device);
-    });
-    if (list == lists.end()) {
-      list = lists.emplace(lists.end());
-      list->device = from->view.device;
-      list->entries.reserve(tensors.size() - i);
-      list->positions.reserve(tensors.size() - i);
-      if (!outs) list->destinations = list->sources;
+    TensorList& list = list_on(from->view.device, lists, tensors.size() - i);
+    add_entry(list, source, *from, *to, usage.widens);
+    list.positions.push_back(i);
+    if (outs) {
+      list.destinations.append(destination);
+    } else {
+      list.destinations = list.sources;
     }
-    add_entry(*list, source, *from, *to);
-    list->positions.push_back(i);
-    if (outs) list->destinations.append(destination);
   }
-  py::list result;
-  for (TensorList& list : lists) result.append(py::cast(std::move(list)));
-  return py::make_tuple(result, rest);
+  return py::make_tuple(py::cast(std::move(lists)), rest);
 }
 
 // Five int64 an entry: src, dst, numel, src_dtype, dst_dtype.
@@ -202,23 +105,69 @@ py::bytes table_of(const TensorList& list) {
 
 }  // namespace
 
-std::optional<TensorList> cpu_list(py::handle items, bool take_grads, bool complex, bool signs) {
-  if (!PyList_CheckExact(items.ptr()) || !cpu_kernels_allowed()) return std::nullopt;
-  Inspector inspector(complex, signs);
+Usage Usage::of(py::handle tuple) {
+  if (!PyTuple_Check(tuple.ptr()) || PyTuple_GET_SIZE(tuple.ptr()) != 7) {
+    throw py::type_error("expected a Usage");
+  }
+  const auto item = [&](int i) { return py::handle(PyTuple_GET_ITEM(tuple.ptr(), i)); };
+  const auto flag = [&](int i) { return item(i).ptr() == Py_True; };
+  return {item(0).cast<double>(), flag(1), flag(2), flag(3), flag(4), flag(5), flag(6)};
+}
+
+TensorList& list_on(DLDevice device, std::vector<TensorList>& lists, size_t room) {
+  for (TensorList& list : lists) {
+    if (same_device(list.device, device)) return list;
+  }
+  TensorList& list = lists.emplace_back();
+  list.device = device;
+  list.entries.reserve(room);
+  return list;
+}
+
+std::optional<TensorList> direct_list(py::handle items, const Usage& usage, bool cpu_only) {
+  if (!PyList_CheckExact(items.ptr()) || !is_kernel_order(usage.order)) return std::nullopt;
+  if (!(cpu_only ? cpu_kernels_allowed() : kernels_allowed())) return std::nullopt;
+  Inspector inspector = inspector_for(usage);
   TensorList list;
-  list.device = {kDLCPU, 0};
   list.destinations = list.sources;
   list.entries.reserve(PyList_GET_SIZE(items.ptr()));
   for (Py_ssize_t i = 0; i < PyList_GET_SIZE(items.ptr()); ++i) {
     auto tensor = py::reinterpret_borrow<py::object>(PyList_GET_ITEM(items.ptr(), i));
     if (!is_plain(tensor)) return std::nullopt;
-    if (take_grads && (tensor = get(torch.grad, tensor)).is_none()) continue;
+    if (usage.grads && (tensor = get(torch.grad, tensor)).is_none()) continue;
     const auto run = inspector.run_of(tensor);
-    if (!run || run->view.device.device_type != kDLCPU) return std::nullopt;
-    add_entry(list, tensor, *run, *run);
+    if (!run) return std::nullopt;
+    if (list.entries.empty() && !cpu_only) list.device = run->view.device;
+    if (!same_device(list.device, run->view.device)) return std::nullopt;
+    add_entry(list, tensor, *run, *run, usage.widens);
   }
   if (list.entries.empty()) return std::nullopt;
+  if ((usage.writes || usage.once) && list.overlaps()) return std::nullopt;
   return list;
+}
+
+void TensorList::add(py::handle source, const Entry& entry) {
+  entries.push_back(entry);
+  sources.append(source);
+  numel += entry.numel;
+  const bool half = entry.dst_dtype == DType::float16;
+  norm_dtype = std::max(norm_dtype, half ? DType::float32 : entry.dst_dtype);
+  writes_float16 |= half;
+}
+
+bool TensorList::overlaps() const {
+  std::vector<Span> spans;
+  spans.reserve(entries.size());
+  for (size_t i = 0; i < entries.size(); ++i) {
+    const Entry& entry = entries[i];
+    const bool steps = !updates.slots.empty();
+    const auto begin = reinterpret_cast<uintptr_t>(steps ? updates.slots[i].weight : entry.dst);
+    const DType dtype = steps                    ? updates.slots[i].dtype
+                        : entry.dst == entry.src ? entry.src_dtype
+                                                 : entry.dst_dtype;
+    if (entry.numel) spans.emplace_back(begin, begin + entry.numel * item_size(dtype));
+  }
+  return any_overlap(std::move(spans));
 }
 
 bool TensorList::writes_to(uintptr_t address) const {
@@ -230,13 +179,6 @@ bool TensorList::writes_to(uintptr_t address) const {
 
 void TensorList::mark_written() const {
   checked(PyObject_CallOneArg(torch.increment_version.ptr(), destinations.ptr()));
-}
-
-Order order_of(double order) {
-  if (order == 2) return Order::l2;
-  if (order == 1) return Order::l1;
-  if (order == kInfinity) return Order::inf;
-  throw py::value_error("the kernels take the orders 1, 2 and inf");
 }
 
 void bind_tensor_list(py::module_& m) {
@@ -252,7 +194,8 @@ void bind_tensor_list(py::module_& m) {
       .def_readonly("positions", &TensorList::positions)
       .def_readonly("sources", &TensorList::sources)
       .def_readonly("destinations", &TensorList::destinations)
-      .def("overlaps", [](const TensorList& list) { return destinations_overlap(list.entries); })
+      .def_readonly("writes_float16", &TensorList::writes_float16)
+      .def("overlaps", &TensorList::overlaps)
       .def("sizes",
            [](const TensorList& list) {
              std::vector<int64_t> sizes;
@@ -264,6 +207,10 @@ void bind_tensor_list(py::module_& m) {
       .def("mark_written", &TensorList::mark_written);
   m.def("collect", &collect);
   m.def("split", &split);
+  def_fast<2>(m, "direct_list", [](PyObject* const* args) {
+    auto list = direct_list(args[0], Usage::of(args[1]), /*cpu_only=*/false);
+    return list ? py::cast(std::move(*list)) : py::none();
+  });
 }
 
 }  // namespace fastclip

@@ -1,9 +1,10 @@
-"""The back-end interface: two primitives over a list of tensors, and the clips built from them."""
+"""The back-end interface: reduce a list to norms, decide on them, and transform the list."""
 
 import sys
-from collections.abc import Sequence
+from array import array
+from collections.abc import Callable, Iterable, Sequence
 from math import inf
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -19,10 +20,10 @@ DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 KERNEL_ORDERS = (2.0, 1.0, inf)
 
 
-def is_limit(max_norm: Scalar) -> bool:
-    """False when ``max_norm`` is known, without reading a tensor, to clip nothing."""
+def is_limit(limit: object) -> bool:
+    """False when ``limit`` is known, without reading a tensor, to be infinite."""
     # torch.compile puts no guard on `!= inf`: it takes every symbolic float to be finite.
-    return isinstance(max_norm, Tensor) or max_norm <= sys.float_info.max
+    return not isinstance(limit, float) or limit <= sys.float_info.max
 
 
 def widest(device: torch.device) -> torch.dtype:
@@ -42,6 +43,13 @@ def scalar_like(value: Scalar, model: Tensor) -> Tensor:
     return torch.ones_like(model) * value
 
 
+def to_device(tensor: Tensor, device: torch.device) -> Tensor:
+    """A copy that does not make the host wait, as one from pageable memory may."""
+    if tensor.is_cpu and device.type == "cuda" and not torch.compiler.is_compiling():
+        tensor = tensor.pin_memory()
+    return tensor.to(device, non_blocking=device.type != "cpu")
+
+
 def clip_factor(max_norm: Scalar, total_norm: Tensor) -> Tensor:
     """The rule of csrc/rule.h, in ``total_norm``'s dtype: torch's operations in torch's order."""
     if not is_limit(max_norm):
@@ -51,6 +59,8 @@ def clip_factor(max_norm: Scalar, total_norm: Tensor) -> Tensor:
         return (inverse * max_norm).clamp(max=1.0)
     if total_norm.is_cpu and not max_norm.is_mps:  # The factor then stays on the limit's device.
         max_norm = max_norm.to(total_norm.dtype)
+    elif not max_norm.is_cpu:
+        max_norm = max_norm.to(total_norm.device, total_norm.dtype)
     else:
         max_norm = scalar_like(max_norm, total_norm)
     return torch.where(max_norm == inf, 1.0, (inverse * max_norm).clamp(max=1.0))
@@ -68,53 +78,148 @@ def empty_norm(order: float) -> float:
     return inf if order < 0 else 0.0
 
 
-class Step(NamedTuple):
-    """What `Batch.transform` does: ``x -> clamp(x * (1 / scale), clip_value) * factor``.
+class Usage(NamedTuple):
+    """What will be done with a list, so that all of it can be checked before the first write."""
+
+    order: float = 2.0
+    grads: bool = False
+    """The list has parameters, and their gradients are meant."""
+    writes: bool = False
+    clamps: bool = False
+    signs: bool = False
+    """They matter to `Batch.stats`. All else commutes with lazy negation and conjugation."""
+    widens: bool = False
+    """It is only read, for an update in float32, so the clamp is not rounded to 16 bits."""
+    once: bool = False
+    """An item that is listed twice counts once."""
+
+
+class Resident:
+    """A vector that follows the gradients' device. It changes in place, as CUDA graphs require."""
+
+    def _start(self, numbers: "array[Any]", dtype: torch.dtype) -> None:
+        # On the CPU the tensor and the array are the same memory.
+        self.numbers = numbers
+        with torch.inference_mode(False):
+            self.state = self.host = torch.frombuffer(numbers, dtype=dtype)
+
+    def follow(self, device: torch.device) -> None:
+        if self.state.device == device:
+            return
+        with torch.inference_mode(False):
+            if device.type == "cpu":
+                self.state = self.host.copy_(self.state)
+            else:
+                dtype = widest(device) if self.host.is_floating_point() else self.host.dtype
+                self.state = to_device(self.state.to(dtype), device)
+
+
+class AdaptiveLimit(Resident):
+    """csrc/threshold.h in torch's operations."""
+
+    settings: tuple[float, ...]
+    """Whether it is a z-score, and then the fields of its struct."""
+
+    def limit(self, norm: Tensor) -> Tensor:
+        raise NotImplementedError
+
+    def record(self, norm: Tensor, recorded: Tensor) -> None:
+        raise NotImplementedError
+
+
+class SkipCounts(Resident):
+    """`Skips` of csrc/rule.h: the total, those in a row, the patience and the alarms."""
+
+    def count(self, skipped: Tensor) -> None:
+        total, in_a_row, patience, alarms = self.state.unbind()
+        in_a_row = (in_a_row + 1) * skipped
+        counts = [total + skipped, in_a_row, patience, alarms + (in_a_row > patience)]
+        self.state.copy_(torch.stack(counts))
+
+
+class Request(NamedTuple):
+    """Each element becomes ``clamp(x * (1 / scale), clip_value) * factor``.
 
     The arithmetic is float32 (float64 for float64 tensors) with one rounding at the end, and
     ``clip_value`` is first rounded to the destination's dtype. NaN stays NaN.
     """
 
+    order: float = 2.0
     scale: Tensor | None = None
     """A float32 loss scale. Its reciprocal is taken in float64 and rounded to float32."""
     clip_value: float = inf
-    max_norm: Scalar = inf
+    max_norm: Scalar | AdaptiveLimit = inf
+    skip_above: Scalar | AdaptiveLimit = inf
+    found_inf: Tensor | None = None
+    """If this is true, gradients are unscaled and no more, and weights are left alone."""
     total_norm: Tensor | None = None
-    """float32 or float64, which is then the factor's precision. Without it the factor is 1."""
-    guard: bool = False
-    """If ``total_norm`` is not finite, unscale but neither clamp nor multiply."""
+    """For `Batch.transform`. Its dtype, float32 or float64, is the factor's."""
+    skips: SkipCounts | None = None
+    writes: bool = True
+    """False if `Batch.run` only measures."""
 
 
 class Report(NamedTuple):
-    """The 0-d results of `Batch.guarded_clip`. Norms are float32, or float64 if the batch is."""
+    """The 0-d results of `Batch.decide`. Norms are float32, or float64 if the batch is."""
 
     raw_norm: Tensor
     total_norm: Tensor
     max_norm: Tensor
     final_norm: Tensor
     found_inf: Tensor
+    skipped: Tensor
     found_inf_float: Tensor
-    """``found_inf`` in float32, as GradScaler and the fused optimizers take it."""
+    """``found_inf`` in float32, as GradScaler takes it."""
+
+
+Findings = Iterable[Tensor]
+"""The fields of a `Report`. The CPU makes its tensors only when they are asked for."""
+
+Update = Callable[[Request], None]
+"""Takes the place of `Batch.transform`, with any skip as the request's ``found_inf``."""
+
+
+def decide_in_torch(request: Request, norms: Tensor, dtype: torch.dtype) -> Report:
+    """csrc/cpu/decide.h in torch's operations."""
+    raw, clamped = norms.to(dtype, copy=True).unbind()
+    total = torch.where(raw < inf, clamped, raw)  # The clamp must not hide an overflow.
+    found_inf = ~(total < inf)
+    if request.found_inf is not None:
+        found_inf = found_inf | (scalar_like(request.found_inf, total) != 0)
+
+    def limit_of(limit: Scalar | AdaptiveLimit) -> Tensor:
+        if not isinstance(limit, AdaptiveLimit):
+            return scalar_like(limit, total)
+        value = limit.limit(total).to(dtype)
+        limit.record(total, (total > 0) & ~found_inf)  # Zero says nothing about scale.
+        return value
+
+    max_norm = limit_of(request.max_norm)
+    skipped = found_inf.clone()
+    if is_limit(request.skip_above):
+        skipped |= total > limit_of(request.skip_above)
+    if request.skips is not None:
+        request.skips.count(skipped)
+    factor = torch.where(found_inf, 1.0, clip_factor(max_norm, total))
+    final = total * (factor != 0 if request.order == 0 else factor)
+    return Report(raw, total, max_norm, final, found_inf, skipped, found_inf.float())
 
 
 class Batch:
     """Tensors, each written in place or into a destination of its own. Good for one API call.
 
-    A back end supplies `reduce`, `stats` and `transform`, none of which waits for the device. It
-    may override `clip` and `guarded_clip` to fuse them.
+    A back end supplies `reduce`, `stats` and `transform`, none of which waits for the device.
+    Kernels also override the other three, to fuse them.
     """
 
     device: torch.device
     """Where results go."""
     dtype: torch.dtype
     """Of the norm that the drop-ins return: bfloat16, float32 or float64."""
+    parts: Sequence["Batch"] = ()
+    """The batches that this one is made of."""
 
-    destinations: Sequence[Tensor] = ()
-    """The dense tensors that are written, where the batch holds them itself."""
-    idle: Tensor | None = None
-    """After a `reduce` across ranks, whether none of them had a tensor."""
-
-    def reduce(self, order: float, scale: Tensor | None = None, clip_value: float = inf) -> Tensor:
+    def reduce(self, request: Request) -> Tensor:
         """Two float64 norms of the unscaled elements: before and after the clamp."""
         raise NotImplementedError
 
@@ -125,74 +230,55 @@ class Batch:
         """
         raise NotImplementedError
 
-    def transform(self, step: Step) -> None:
-        """Applies ``step``, twice where destinations overlap, and bumps their version counters."""
+    def transform(self, request: Request) -> None:
+        """Writes the destinations and raises their version counters. No limit is adaptive."""
         raise NotImplementedError
 
-    def overlaps(self) -> bool:
-        """Whether two destinations may share memory."""
-        return False
+    def decide(self, request: Request, norms: Tensor, dtype: torch.dtype) -> Findings:
+        """Judges what `reduce` returned, in ``dtype``, and moves the histories and the counts."""
+        for part in self.parts:
+            if part.device == norms.device:
+                return part.decide(request, norms, dtype)
+        return decide_in_torch(request, norms, dtype)
 
-    @property
-    def copies(self) -> bool:
-        """Whether some destination is not its source, and so must be written whatever the step."""
-        return False
+    def run(self, request: Request, update: Update | None = None) -> Findings:
+        """Reduces, decides, and then writes the gradients or hands them to ``update``."""
+        norms = self.reduce(request)
+        if not request.order > 0:  # These orders do not see an infinite element.
+            largest = self.reduce(Request(inf, request.scale))[0].to(working_dtype(self.dtype))
+            norms = torch.where(largest < inf, norms, largest)
+        report = Report(*self.decide(request, norms, working_dtype(self.dtype)))
+        if request.writes:
+            decided = Request(
+                scale=request.scale,
+                clip_value=request.clip_value,
+                max_norm=report.max_norm,
+                found_inf=report.found_inf if update is None else report.skipped,
+                total_norm=report.total_norm,
+            )
+            (self.transform if update is None else update)(decided)
+        return report
+
+    def clip(self, order: float, max_norm: Scalar) -> Tensor:
+        """torch's clip, which has no guard and one result: the norm, in `dtype`.
+
+        It is not `run`, because a report costs as much as a small clip. The number inf measures.
+        """
+        norm = self.reduce(Request(order))[0].to(working_dtype(self.dtype))
+        if is_limit(max_norm):
+            self.transform(Request(max_norm=max_norm, total_norm=norm))
+        return norm.to(self.dtype)
 
     def publish(self, norm: Tensor) -> Tensor:
         """``norm`` as the drop-ins return it."""
         return norm
 
-    def writes(self, max_norm: Scalar, scale: Tensor | None, clip_value: float) -> bool:
-        return scale is not None or clip_value != inf or is_limit(max_norm) or self.copies
-
-    def clip(self, order: float, max_norm: Scalar) -> Tensor:
-        """Clips in place and returns the norm in `dtype`. The number inf only measures."""
-        norm = self.reduce(order)[0].to(working_dtype(self.dtype))
-        if is_limit(max_norm):
-            self.transform(Step(max_norm=max_norm, total_norm=norm))
-        return norm.to(self.dtype)
-
-    def guarded_clip(
-        self, order: float, max_norm: Scalar, scale: Tensor | None, clip_value: float
-    ) -> Report:
-        """Unscales, and unless that leaves anything non-finite, clamps and clips."""
-        norms = self.measure(order, scale, clip_value)
-        return self.finish(order, norms, max_norm, scale, clip_value)
-
-    def measure(
-        self, order: float, scale: Tensor | None, clip_value: float
-    ) -> tuple[Tensor, Tensor]:
-        """The first half of `guarded_clip`: ``raw_norm`` and ``total_norm``."""
-        dtype = working_dtype(self.dtype)
-        raw, clamped = self.reduce(order, scale, clip_value).to(dtype).unbind()
-        if not order > 0:  # These orders do not see an infinite element.
-            largest = self.reduce(inf, scale)[0].to(dtype)
-            raw = torch.where(largest < inf, raw, largest)
-        if clip_value == inf:
-            return raw, raw.clone()
-        return raw, torch.where(raw < inf, clamped, raw)
-
-    def finish(
-        self,
-        order: float,
-        norms: tuple[Tensor, Tensor],
-        max_norm: Scalar,
-        scale: Tensor | None,
-        clip_value: float,
-    ) -> Report:
-        """The second half of `guarded_clip`, for a ``max_norm`` that depends on the first."""
-        raw, total = norms
-        if self.writes(max_norm, scale, clip_value):
-            self.transform(Step(scale, clip_value, max_norm, total, True))
-        found_inf = ~(total < inf)
-        used = scalar_like(max_norm, total)
-        factor = torch.where(found_inf, 1.0, clip_factor(used, total))
-        final = total * (factor != 0 if order == 0 else factor)
-        return Report(raw, total, used, final, found_inf, found_inf.float())
-
 
 class KernelBatch(Batch):
-    """The base of the back ends that work on raw pointers, for the orders in `KERNEL_ORDERS`."""
+    """The base of the back ends that work on raw pointers, for the orders in `KERNEL_ORDERS`.
+
+    No two destinations overlap. If the list is an optimizer's, `transform` steps the weights.
+    """
 
     def __init__(self, tensors: C.TensorList) -> None:
         self.tensors = tensors
@@ -204,14 +290,3 @@ class KernelBatch(Batch):
     @property
     def dtype(self) -> torch.dtype:  # type: ignore[override]
         return DTYPES[self.tensors.norm_dtype]
-
-    @property
-    def destinations(self) -> list[Tensor]:  # type: ignore[override]
-        return self.tensors.destinations
-
-    @property
-    def copies(self) -> bool:
-        return self.tensors.destinations is not self.tensors.sources
-
-    def overlaps(self) -> bool:
-        return self.tensors.overlaps()

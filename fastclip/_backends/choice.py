@@ -1,13 +1,11 @@
 """Which back end runs: the user's choice, and when only torch's operations will do."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 
-import torch
-from torch.utils._device import DeviceContext
-
+from fastclip import _torch
 from fastclip._backends import gpu
 from fastclip._backends.batch import Batch
 from fastclip._backends.cpu import CpuBatch
@@ -61,13 +59,9 @@ def use_backend(name: str) -> Iterator[None]:
         forced.reset(token)
 
 
-def _only_device_modes() -> bool:
-    """torch.set_default_device is a torch function mode too, but it concerns only new tensors."""
-    modes = torch.overrides._get_current_function_mode_stack()
-    return all(isinstance(mode, DeviceContext) for mode in modes)
-
-
-C.set_choice(forced, _only_device_modes)
+C.connect(backend=forced, increment_version=_torch.increment_version, version=_torch.version)
+if _torch.watchers is not None:
+    C.watch(**_torch.watchers)
 
 kernels_allowed = C.kernels_allowed
 """False if the user chose torch, or if a tracer, a mode or a transform is watching torch."""
@@ -75,16 +69,21 @@ cpu_kernels_allowed = C.cpu_kernels_allowed
 """The same, and false too if a GPU back end is forced."""
 
 
-def batch_for(tensors: C.TensorList) -> Batch:
+def kernels_for(tensors: C.TensorList) -> Callable[[C.TensorList], Batch] | None:
+    """None stands for the `torch` back end."""
     name = forced.get()
     if name is None or name == "cpu":
         if tensors.gpu < 0:
-            return CpuBatch(tensors)
+            return CpuBatch
         if name == "cpu":
             device = tensors.sources[0].device
             raise RuntimeError(f"the cpu back end was forced, but a tensor is on {device}")
-    kernels = gpu.choose(tensors, name)
+    return gpu.choose(tensors, name)
+
+
+def batch_for(tensors: C.TensorList, widens: bool = False) -> Batch:
+    kernels = kernels_for(tensors)
     if kernels is not None:
         return kernels(tensors)
     copies = tensors.destinations is not tensors.sources
-    return TorchBatch(tensors.sources, tensors.destinations if copies else None)
+    return TorchBatch(tensors.sources, tensors.destinations if copies else None, widens)

@@ -1,16 +1,13 @@
 """The `cuda` back end: the kernels of csrc/cuda, two launches a clip."""
 
-from math import inf
-from typing import Any
-
 import torch
 from torch import Tensor
 
-from fastclip._backends.batch import DTYPES, KernelBatch, Report, Scalar, Step
+from fastclip._backends.batch import Findings, KernelBatch, Request, Scalar, Update
 from fastclip._native import C
 
-opened: dict[int, Any] = {}
-"""The ``C.cuda.Kernels`` of each GPU used so far, by its index."""
+opened: dict[int, C.cuda.Kernels] = {}
+"""The kernels of each GPU used so far, by its index."""
 
 
 def archs() -> list[str]:
@@ -35,8 +32,6 @@ def takes(tensors: C.TensorList) -> bool:
 
 
 class CudaBatch(KernelBatch):
-    capturable = True
-
     def __init__(self, tensors: C.TensorList) -> None:
         self.tensors = tensors
         try:
@@ -44,46 +39,22 @@ class CudaBatch(KernelBatch):
         except KeyError:
             self.kernels = opened[tensors.gpu] = C.cuda.Kernels(self.device)
 
-    def _operand(self, value: Scalar | None) -> Scalar:
-        """``value`` as a float, or as a tensor whose memory a kernel can read. None counts as 1."""
-        if not isinstance(value, Tensor):
-            return 1.0 if value is None else float(value)
-        device = self.device
-        if value.device == device:
-            if type(value) is Tensor and value.dtype in DTYPES and not value.is_neg():
-                return value
-        elif value.is_cpu:
-            return float(value)
-        # Between two GPUs, the copy makes each one's stream wait for the other's, but not the host.
-        return torch.empty((), dtype=torch.float64, device=device).copy_(value)
-
-    def reduce(self, order: float, scale: Tensor | None = None, clip_value: float = inf) -> Tensor:
-        return self.kernels.reduce(self.tensors, order, self._operand(scale), clip_value)
+    def reduce(self, request: Request) -> Tensor:
+        return self.kernels.reduce(self.tensors, request)
 
     def stats(self) -> Tensor:
         return self.kernels.stats(self.tensors)
 
-    def transform(self, step: Step) -> None:
-        norm = step.total_norm
-        self.kernels.transform(
-            self.tensors,
-            self._operand(step.scale),
-            step.clip_value,
-            inf if norm is None else self._operand(step.max_norm),
-            self._operand(norm),
-            norm is not None and norm.dtype == torch.float64,
-            step.guard,
-        )
+    def transform(self, request: Request) -> None:
+        self.kernels.transform(self.tensors, request)
+
+    def decide(self, request: Request, norms: Tensor, dtype: torch.dtype) -> Findings:
+        return self.kernels.decide(self.tensors, request, norms, dtype == torch.float64)
+
+    def run(self, request: Request, update: Update | None = None) -> Findings:
+        if update is not None:
+            return super().run(request, update)
+        return self.kernels.run(self.tensors, request)
 
     def clip(self, order: float, max_norm: Scalar) -> Tensor:
-        limit = max_norm if type(max_norm) is float else self._operand(max_norm)
-        return self.kernels.clip(self.tensors, order, limit)
-
-    def guarded_clip(
-        self, order: float, max_norm: Scalar, scale: Tensor | None, clip_value: float
-    ) -> Report:
-        writes = self.writes(max_norm, scale, clip_value)
-        operands = self._operand(max_norm), self._operand(scale)
-        return Report(
-            *self.kernels.guarded_clip(self.tensors, order, *operands, clip_value, writes)
-        )
+        return self.kernels.clip(self.tensors, order, max_norm)

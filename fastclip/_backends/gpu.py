@@ -35,9 +35,11 @@ def problem(name: str) -> str | None:
     return _MODULES[name].problem() or (failures[0] if failures and all(failures) else None)
 
 
-def _capturing(device: torch.device) -> bool:
+def is_capturing(device: torch.device) -> bool:
     if device.type != "cuda":
         return False
+    if device.index == torch.cuda.current_device():
+        return torch.cuda.is_current_stream_capturing()
     with torch.cuda.device(device):
         return torch.cuda.is_current_stream_capturing()
 
@@ -86,7 +88,7 @@ def choose(tensors: C.TensorList, forced: str | None) -> Callable[[C.TensorList]
         return kernels
 
     device = tensors.sources[0].device
-    capturing = _capturing(device)  # The self-check waits for the GPU, which capture forbids.
+    capturing = is_capturing(device)  # The self-check waits for the GPU, which capture forbids.
     if forced is not None:
         reason = _obstacle(forced, tensors, device.type == "cuda" and not capturing)
         if reason is not None:
@@ -98,9 +100,7 @@ def choose(tensors: C.TensorList, forced: str | None) -> Callable[[C.TensorList]
 
     name = forced or _choices[device].name
     kernels = _KERNELS.get(name)
-    if kernels is None or (capturing and not kernels.capturable):
-        return None
-    if kernels.capturable and (name, device) in _failures:
+    if kernels is not None and (name, device) in _failures:
         _settled[tensors.gpu, forced] = kernels
     return kernels
 

@@ -1,21 +1,25 @@
 """The `torch` back end: the semantics in plain torch operations, for any tensor on any device."""
 
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import AbstractContextManager, nullcontext
-from itertools import pairwise
+from collections.abc import Iterable, Iterator
 from math import inf
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from fastclip import _torch
 from fastclip._backends.batch import (
+    AdaptiveLimit,
     Batch,
-    Step,
+    Request,
     clip_factor,
     empty_norm,
+    is_limit,
+    scalar_like,
     widest,
     working_dtype,
 )
+from fastclip._backends.memory import real_pairs, writing
 
 # Bounds the float64 temporaries, whatever the size of a tensor.
 _SLICE = 1 << 22
@@ -55,40 +59,6 @@ def check_dtype(tensor: Tensor, clamps: bool) -> None:
         )
 
 
-def check_writable(tensor: Tensor) -> None:
-    """Raises what torch's in-place operations would, but before anything has been written."""
-    if tensor.layout != torch.strided or tensor.is_nested or tensor.numel() == 0:
-        return
-    if any(
-        size > 1 and stride == 0 for size, stride in zip(tensor.shape, tensor.stride(), strict=True)
-    ):
-        raise RuntimeError(
-            "unsupported operation: more than one element of the written-to tensor refers to a "
-            "single memory location. Please clone() the tensor before performing the operation. "
-            f"(A gradient of shape {tuple(tensor.shape)} has strides {tensor.stride()}.)"
-        )
-
-
-def may_overlap(tensors: Sequence[Tensor]) -> bool:
-    """Whether a tensor is listed twice, or lies between another's first and last byte."""
-    spans = []
-    for tensor in tensors:
-        plain = type(tensor) is Tensor and tensor.layout == torch.strided and not tensor.is_nested
-        if plain and torch._C._has_storage(tensor) and tensor.numel():
-            last = sum((n - 1) * s for n, s in zip(tensor.shape, tensor.stride(), strict=True))
-            start = tensor.data_ptr()
-            spans.append((start, start + (last + 1) * tensor.element_size()))
-    twice = len(set(map(id, tensors))) < len(tensors)
-    return twice or any(a[1] > b[0] for a, b in pairwise(sorted(spans)))
-
-
-def writing(tensor: Tensor) -> AbstractContextManager[object]:
-    """The mode in which ``tensor`` may be changed in place."""
-    if not torch.compiler.is_compiling() and tensor.is_inference():
-        return torch.inference_mode()
-    return nullcontext()
-
-
 def _slices(tensor: Tensor) -> Iterator[Tensor]:
     if type(tensor) is not Tensor or torch.compiler.is_compiling() or tensor.numel() <= _SLICE:
         yield tensor
@@ -97,53 +67,86 @@ def _slices(tensor: Tensor) -> Iterator[Tensor]:
     yield from tensor.tensor_split(min(tensor.size(dim), -(-tensor.numel() // _SLICE)), dim)
 
 
-def real_pairs(tensor: Tensor) -> Tensor:
-    """A writable view. Conjugation is dropped: it commutes with all that is done to the view."""
-    if not tensor.is_complex():
-        return tensor
-    return torch.view_as_real(tensor.conj() if tensor.is_conj() else tensor)
-
-
-def _beside(scalar: Tensor, tensor: Tensor) -> Tensor:
+def beside(scalar: Tensor, tensor: Tensor) -> Tensor:
     """Operations on any device take a 0-d CPU tensor as it is."""
     return scalar if scalar.is_cpu else scalar.to(tensor.device)
 
 
-def _inverse(scale: Tensor | None) -> Tensor | None:
-    return None if scale is None else scale.to(widest(scale.device)).reciprocal().float()
+class Scaling(NamedTuple):
+    """What a request does to each element. None stands for a step that is left out."""
+
+    inv_scale: Tensor | None
+    clip_value: Tensor | None
+    factor: Tensor | None
+    found_inf: Tensor | None
+
+    @staticmethod
+    def of(request: Request) -> "Scaling":
+        scale, max_norm, found_inf = request.scale, request.max_norm, request.found_inf
+        inv_scale = clip_value = factor = None
+        if scale is not None:
+            inv_scale = scale.reshape(()).to(widest(scale.device)).reciprocal().float()
+        if is_limit(request.clip_value):  # As a product, it stays symbolic under torch.compile.
+            clip_value = torch.ones((), dtype=torch.float64, device="cpu") * request.clip_value
+        if found_inf is not None:
+            found_inf = found_inf.reshape(()).bool()
+        if request.total_norm is not None:
+            assert not isinstance(max_norm, AdaptiveLimit)
+            factor = clip_factor(max_norm, request.total_norm)
+            if found_inf is not None:
+                factor = torch.where(found_inf.to(factor.device), 1.0, factor)
+        return Scaling(inv_scale, clip_value, factor, found_inf)
+
+    def unscaled(self, real: Tensor) -> Tensor:
+        real = real.to(working_dtype(real.dtype))
+        return real if self.inv_scale is None else real * beside(self.inv_scale, real)
+
+    def clamped(self, real: Tensor, dtype: torch.dtype) -> Tensor:
+        if self.clip_value is None:
+            return real
+        bound = self.clip_value.to(dtype).to(real.dtype)
+        clamped = torch.minimum(torch.maximum(real, -bound), bound)
+        if self.found_inf is None:
+            return clamped
+        return torch.where(beside(self.found_inf, real), real, clamped)
+
+    def __call__(self, real: Tensor, dtype: torch.dtype) -> Tensor:
+        """``dtype`` is the destination's. The result is not yet rounded to it."""
+        x = self.clamped(self.unscaled(real), dtype)
+        return x if self.factor is None else x * beside(self.factor, x).to(x.dtype)
 
 
-def _unscaled(real: Tensor, inv_scale: Tensor | None) -> Tensor:
-    real = real.to(working_dtype(real.dtype))
-    return real if inv_scale is None else real * _beside(inv_scale, real)
-
-
-def _clamped(real: Tensor, clip_value: float, dtype: torch.dtype) -> Tensor:
-    limit = torch.full((), clip_value, dtype=torch.float64, device="cpu").to(dtype).to(real.dtype)
-    return torch.minimum(torch.maximum(real, -limit), limit)
+def _alike(tensors: list[Tensor]) -> tuple[list[list[Tensor]], list[Tensor]]:
+    """The lists that torch's foreach kernels take in one call, and the other tensors."""
+    if torch.compiler.is_compiling() or _torch.transforms_active():
+        return [], tensors
+    lists: dict[tuple[torch.device, torch.dtype], list[Tensor]] = {}
+    others = []
+    for each in tensors:
+        plain = type(each) is Tensor and each.layout == torch.strided and not each.is_nested
+        if plain and each.is_floating_point() and not (each.is_inference() or each.is_neg()):
+            lists.setdefault((each.device, each.dtype), []).append(each)
+        else:
+            others.append(each)
+    return list(lists.values()), others
 
 
 class TorchBatch(Batch):
-    def __init__(self, sources: list[Tensor], destinations: list[Tensor] | None = None) -> None:
-        self.sources = sources
+    def __init__(
+        self, sources: list[Tensor], destinations: list[Tensor] | None = None, widens: bool = False
+    ) -> None:
+        self.sources, self.widens = sources, widens
         self.destinations = sources if destinations is None else destinations
-        self._copies = destinations is not None
         self.device = sources[0].device if sources else torch.device("cpu")
         self.dtype = norm_dtype([tensor.dtype for tensor in self.destinations])
-
-    @property
-    def copies(self) -> bool:
-        return self._copies
-
-    def overlaps(self) -> bool:
-        return may_overlap(self.destinations)
 
     def _result(self, values: Tensor) -> Tensor:
         return values.to(self.device, widest(self.device))
 
     @torch.no_grad()
-    def reduce(self, order: float, scale: Tensor | None = None, clip_value: float = inf) -> Tensor:
-        inv_scale, clamps = _inverse(scale), clip_value != inf
+    def reduce(self, request: Request) -> Tensor:
+        order, scaling = request.order, Scaling.of(Request(2.0, request.scale, request.clip_value))
+        clamps = scaling.clip_value is not None
         raw: list[Tensor] = []
         clamped: list[Tensor] = []
 
@@ -151,16 +154,29 @@ class TorchBatch(Batch):
             wide = torch.promote_types(x.dtype, widest(x.device))
             return self._result(torch.linalg.vector_norm(x, order, dtype=wide))
 
-        for source, destination in zip(self.sources, self.destinations, strict=True):
-            if source.numel() == 0:
-                continue
-            for x in [source] if order == 0 else _slices(source):
-                if inv_scale is not None or clamps or x.dtype == torch.complex32:
-                    real = _unscaled(real_pairs(x), inv_scale)
-                    x = torch.view_as_complex(real) if x.is_complex() else real
-                raw.append(norm(x))
-                if clamps:
-                    clamped.append(norm(_clamped(x, clip_value, destination.dtype)))
+        pairs = [
+            (x, working_dtype(destination.dtype) if self.widens else destination.dtype)
+            for source, destination in zip(self.sources, self.destinations, strict=True)
+            if source.numel() > 0
+            for x in ([source] if order == 0 else _slices(source))
+        ]
+        if order in (1, 2) and not clamps:
+            lists, others = _alike([x for x, _ in pairs])
+            pairs = [(x, x.dtype) for x in others]
+            for each in lists:
+                norms = torch.stack(torch._foreach_norm(each, order, dtype=widest(each[0].device)))
+                if scaling.inv_scale is not None:
+                    norms = norms * beside(scaling.inv_scale, norms)
+                    # Unscaling may overflow the elements' own dtype.
+                    norms = norms.where(norms.to(working_dtype(each[0].dtype)) != inf, inf)
+                raw.append(norm(norms))
+        for x, dtype in pairs:
+            if scaling.inv_scale is not None or clamps or x.dtype == torch.complex32:
+                real = scaling.unscaled(real_pairs(x))
+                x = torch.view_as_complex(real) if x.is_complex() else real
+            raw.append(norm(x))
+            if clamps:
+                clamped.append(norm(scaling.clamped(x, dtype)))
         if not raw:
             return torch.full(
                 (2,), empty_norm(order), dtype=widest(self.device), device=self.device
@@ -189,34 +205,26 @@ class TorchBatch(Batch):
         return torch.stack(rows)
 
     @torch.no_grad()
-    def transform(self, step: Step) -> None:
-        inv_scale, factor, skip = _inverse(step.scale), None, None
-        if step.total_norm is not None:
-            factor = clip_factor(step.max_norm, step.total_norm)
-            if step.guard:
-                skip = ~step.total_norm.isfinite()
-                factor = torch.where(skip.to(factor.device), 1.0, factor)
-
+    def transform(self, request: Request) -> None:
+        scaling = Scaling.of(request)
+        multipliers = [each for each in (scaling.inv_scale, scaling.factor) if each is not None]
+        only_multiplied = []
         for source, destination in zip(self.sources, self.destinations, strict=True):
-            if not torch.compiler.is_compiling() and destination._is_zerotensor():
-                continue  # It is immutable, and no finite step would change it.
+            if not torch.compiler.is_compiling() and _torch.is_lazy_zero(destination):
+                continue  # It is immutable, and no finite request would change it.
+            # On a GPU, mul_ would round the factor itself to 16 bits.
+            is_wide = _REAL[destination.dtype].itemsize >= 4
+            if source is destination and scaling.clip_value is None and is_wide:
+                only_multiplied.append(destination)
+                continue
             with writing(destination), torch.no_grad():
                 out = real_pairs(destination)
-                x = out if source is destination else real_pairs(source)
-                if x is out and inv_scale is None and step.clip_value == inf:
-                    if factor is not None:
-                        _multiply_(out, _beside(factor, out))
-                    continue
-                x = _unscaled(x, inv_scale)
-                if step.clip_value != inf:
-                    clamped = _clamped(x, step.clip_value, out.dtype)
-                    x = clamped if skip is None else torch.where(_beside(skip, x), x, clamped)
-                out.copy_(x if factor is None else x * _beside(factor, x).to(x.dtype))
+                out.copy_(scaling(real_pairs(source), out.dtype))
 
-
-def _multiply_(tensor: Tensor, factor: Tensor) -> None:
-    dtype = working_dtype(tensor.dtype)
-    if tensor.dtype == dtype:
-        tensor.mul_(factor.to(dtype))
-    else:  # On a GPU, mul_ would round the factor itself to 16 bits.
-        tensor.copy_(tensor.to(dtype) * factor.to(dtype))
+        lists, others = _alike(only_multiplied)
+        for multiplier in multipliers:
+            for each in lists:
+                torch._foreach_mul_(each, scalar_like(multiplier, each[0].new_empty(())))
+            for tensor in others:
+                with writing(tensor), torch.no_grad():
+                    real_pairs(tensor).mul_(beside(multiplier, tensor).to(_REAL[tensor.dtype]))

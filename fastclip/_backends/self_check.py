@@ -6,7 +6,7 @@ from contextlib import contextmanager
 import torch
 from torch import Tensor
 
-from fastclip._backends.batch import DTYPES, Batch
+from fastclip._backends.batch import DTYPES, Batch, Usage
 from fastclip._backends.reference import TorchBatch
 from fastclip._native import C
 
@@ -39,7 +39,7 @@ def _check(kernels: Kernels, device: torch.device, dtypes: Sequence[torch.dtype]
     for many in (False, True):
         want = [pattern.to(dtype, copy=True) for dtype in dtypes]
         got = [buffer.to(device, copy=True) for buffer in want]
-        (tensors,), _ = C.split(_views(got, many), None, False, False)
+        (tensors,), _ = C.split(_views(got, many), None, Usage())
         batch, reference = kernels(tensors), TorchBatch(_views(want, many))
         if not many:
             _compare("statistics", batch.stats(), reference.stats())

@@ -6,14 +6,13 @@ import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cache
-from math import inf
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
 
-from fastclip._backends.batch import KernelBatch, Report, Scalar, Step, is_limit
+from fastclip._backends.batch import KernelBatch, Request, Scalar, is_limit
 from fastclip._native import C
 
 if TYPE_CHECKING:
@@ -54,52 +53,34 @@ def takes(tensors: C.TensorList) -> bool:
 
 
 class TritonBatch(KernelBatch):
-    capturable = True
-    """During capture the table travels in kernel arguments, so a graph owns its copy."""
-
     @contextmanager
-    def _launcher(self, entries: bytes | None = None) -> Iterator["Launcher"]:
+    def _launcher(self) -> Iterator["Launcher"]:
         launch, device = _launch(), self.device
         with launch.on_device(device):
-            yield launch.Launcher(entries or self.tensors.table(), device)
+            yield launch.Launcher(self.tensors.table(), device)
 
     def _apart(self, value: Any) -> Any:
         """A scalar among the gradients is copied: programs would read it after others' writes."""
         shared = isinstance(value, Tensor) and self.tensors.writes_to(value.data_ptr())
         return value.clone() if shared else value
 
-    def reduce(self, order: float, scale: Tensor | None = None, clip_value: float = inf) -> Tensor:
+    def reduce(self, request: Request) -> Tensor:
         with self._launcher() as launcher:
-            return launcher.reduce(order, scale, clip_value)
+            return launcher.reduce(request.order, request.scale, request.clip_value)
 
     def stats(self) -> Tensor:
         with self._launcher() as launcher:
             return launcher.stats()
 
-    def transform(self, step: Step) -> None:
-        entries, step = self.tensors.table(), Step(*map(self._apart, step))
+    def transform(self, request: Request) -> None:
+        request = Request(*map(self._apart, request))
         self.tensors.mark_written()
-        for each in _launch().table.disjoint_rounds(entries) if self.overlaps() else [entries]:
-            with self._launcher(each) as launcher:
-                launcher.transform(step)
+        with self._launcher() as launcher:
+            launcher.transform(request)
 
     def clip(self, order: float, max_norm: Scalar) -> Tensor:
         writes = is_limit(max_norm)
         if writes:
-            if self.overlaps():
-                return super().clip(order, max_norm)
             self.tensors.mark_written()
         with self._launcher() as launcher:
             return launcher.clip(order, self._apart(max_norm), self.dtype, writes)
-
-    def guarded_clip(
-        self, order: float, max_norm: Scalar, scale: Tensor | None, clip_value: float
-    ) -> Report:
-        writes = self.writes(max_norm, scale, clip_value)
-        if writes:
-            if self.overlaps():
-                return super().guarded_clip(order, max_norm, scale, clip_value)
-            self.tensors.mark_written()
-        step = Step(self._apart(scale), clip_value, self._apart(max_norm))
-        with self._launcher() as launcher:
-            return launcher.guarded_clip(order, step, self.dtype, writes)

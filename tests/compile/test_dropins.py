@@ -121,11 +121,12 @@ def test_a_lazy_conjugate():
     torch.testing.assert_close(parameters[0].grad.resolve_conj(), torch.tensor([1.5 - 2j]))
 
 
-def test_a_gradient_listed_twice_is_scaled_twice():
+@pytest.mark.parametrize(("one_parameter", "expected"), [(True, 0.75), (False, 1.5)])
+def test_a_gradient_is_scaled_as_often_as_its_parameter_is_listed(one_parameter, expected):
     grad = torch.tensor([3.0, 3.0])
-    parameters = parameters_for([grad, grad])
+    parameters = parameters_for([grad]) * 2 if one_parameter else parameters_for([grad, grad])
     assert traced(lambda: fastclip.clip_grad_norm_(parameters, 3.0))() == 6
-    torch.testing.assert_close(grad, torch.full((2,), 0.75))
+    torch.testing.assert_close(grad, torch.full((2,), expected))
 
 
 def test_an_expanded_gradient_is_refused_before_any_write():

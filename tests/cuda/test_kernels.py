@@ -7,9 +7,10 @@ import pytest
 import torch
 
 import fastclip
-from fastclip._backends import make_batch
-from fastclip._backends.batch import DTYPES, Step
+from fastclip._backends.batch import DTYPES, Report, Request
 from fastclip._backends.reference import TorchBatch
+from tests.batches import make_batch
+from tests.oracle import parameters_for
 
 CHUNK_BYTES = 16384
 SMALL_TABLE, LARGE_TABLE = 128, 1024
@@ -39,15 +40,17 @@ def check(spans, dtype, device, order=2.0, into=None, into_spans=None):
         out, outs = lay_out(into_spans or spans, into, where) if into else (buffer, None)
         sides.append(([buffer, out], sources, outs))
     (got, sources, outs), (want, *plain) = sides
-    batch, reference = make_batch(sources, order, True, True, outs), TorchBatch(*plain)
+    batch, reference = make_batch(sources, order, outs), TorchBatch(*plain)
     assert type(batch).__name__ == "CudaBatch"
 
     scale = torch.tensor(3.0)
     assert_same(batch.stats(), reference.stats(), 1e-6)
-    assert_same(batch.reduce(order), reference.reduce(order), 1e-6)
-    report = batch.guarded_clip(order, 0.01, scale.to(device), 0.3)
-    assert_same(torch.stack(report[:2]).double(), reference.reduce(order, scale, 0.3), 1e-6)
-    reference.transform(Step(scale, 0.3, 0.01, report.total_norm.cpu()))
+    assert_same(batch.reduce(Request(order)), reference.reduce(Request(order)), 1e-6)
+    report = Report(*batch.run(Request(order, scale.to(device), 0.3, 0.01)))
+    assert_same(
+        torch.stack(report[:2]).double(), reference.reduce(Request(order, scale, 0.3)), 1e-6
+    )
+    reference.transform(Request(order, scale, 0.3, 0.01, total_norm=report.total_norm.cpu()))
     for pair in zip(got, want, strict=True):
         assert_same(*pair)
 
@@ -102,8 +105,8 @@ def test_exact_allocations(device, dtype):
     tensors = [torch.ones(n, dtype=dtype, device=device) for n in (*range(1, 18), 8191, 8200)]
     batch = make_batch(tensors)
     assert batch.stats()[:, 0].tolist() == [len(tensor) for tensor in tensors]
-    assert batch.reduce(1.0)[0] == sum(map(len, tensors))
-    batch.transform(Step(None, 0.5))
+    assert batch.reduce(Request(1.0))[0] == sum(map(len, tensors))
+    batch.transform(Request(clip_value=0.5))
     assert all((tensor == 0.5).all() for tensor in tensors)
 
 
@@ -113,11 +116,11 @@ def test_exact_allocations(device, dtype):
 def test_constant_input_at_any_magnitude(device, dtype, value, order):
     tensor = torch.full((50_003,), value, dtype=dtype)
     want = tensor.double().norm(order)
-    assert_same(make_batch([tensor.to(device)]).reduce(order)[0], want, 1e-6)
+    assert_same(make_batch([tensor.to(device)]).reduce(Request(order))[0], want, 1e-6)
 
 
 def test_a_clamp_that_makes_the_squares_underflow(device):
-    norms = make_batch([torch.ones(10_000, device=device)]).reduce(2.0, None, 2.0**-100)
+    norms = make_batch([torch.ones(10_000, device=device)]).reduce(Request(clip_value=2.0**-100))
     assert norms.tolist() == [100, 100 * 2.0**-100]
 
 
@@ -130,26 +133,26 @@ def test_one_nonfinite_element(device, dtype, position, bad):
     batch, reference = make_batch([tensor]), TorchBatch([tensor.cpu()])
     assert_same(batch.stats(), reference.stats())
     for order in (1.0, 2.0, inf):
-        assert_same(batch.reduce(order, None, 0.5), reference.reduce(order, None, 0.5), 1e-6)
+        assert_same(
+            batch.reduce(Request(order, None, 0.5)),
+            reference.reduce(Request(order, None, 0.5)),
+            1e-6,
+        )
 
 
 def test_measuring_clipping_and_repeating_give_the_same_bits(device):
     tensors = [torch.randn(n, dtype=torch.float64, device=device) for n in (70_001, 3, 9_000)]
     norms = [make_batch(tensors).clip(2.0, inf) for _ in range(3)]
-    norms += [make_batch(tensors).reduce(2.0)[0], make_batch(tensors).clip(2.0, 1.0)]
+    norms += [make_batch(tensors).reduce(Request())[0], make_batch(tensors).clip(2.0, 1.0)]
     assert len({norm.item() for norm in norms}) == 1
 
 
-def test_overlapping_tensors_are_scaled_by_one_factor_in_turn(device):
-    def views(buffer):
-        return [buffer[:9000], buffer[20_000:], buffer[8999:20_000], buffer, buffer[5:5], buffer]
-
-    want = torch.randn(30_000)
-    got = want.to(device, copy=True)
-    norm = make_batch(views(got)).clip(2.0, 1.0).cpu()
-    assert_same(norm.double(), torch.cat(views(want)).double().norm(), 1e-6)
-    TorchBatch(views(want)).transform(Step(max_norm=1.0, total_norm=norm))
-    assert_same(got, want)
+def test_overlapping_tensors_are_scaled_once(device):
+    buffer = torch.randn(30_000, device=device)
+    views = [buffer[:9000], buffer[20_000:], buffer[8999:20_000], buffer, buffer[5:5], buffer]
+    total, before = torch.cat(views).double().norm().cpu(), buffer.cpu().clone()
+    assert_same(fastclip.clip_grad_norm_(parameters_for(views), 1.0).double(), total, 1e-6)
+    assert_same(buffer, (before / total).float(), 1e-6)
 
 
 SCALARS = {
@@ -167,8 +170,8 @@ SCALARS = {
 @pytest.mark.parametrize("kind", SCALARS)
 def test_every_kind_of_scalar(device, kind):
     tensor = torch.full((16,), 1024.0, device=device)
-    report = make_batch([tensor]).guarded_clip(2.0, SCALARS[kind](device), None, inf)
-    assert [value.item() for value in report] == [4096, 4096, 2, 2, False, 0]
+    report = make_batch([tensor]).run(Request(max_norm=SCALARS[kind](device)))
+    assert [value.item() for value in report] == [4096, 4096, 2, 2, False, False, 0]
     assert (tensor == 0.5).all()
 
 
@@ -181,6 +184,6 @@ def test_a_scalar_among_the_gradients_is_read_before_it_is_scaled(device):
 def test_a_copy_is_made_even_if_nothing_is_clipped(device):
     half, plain = torch.randn(5000, device=device).half(), torch.randn(5000, device=device)
     before, master = plain.cpu().clone(), torch.zeros_like(plain)
-    make_batch([plain, half], outs=[plain, master]).guarded_clip(2.0, inf, None, inf)
+    make_batch([plain, half], outs=[plain, master]).run(Request())
     assert_same(master, half.float().cpu())
     assert_same(plain, before)

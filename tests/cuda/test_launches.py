@@ -8,9 +8,10 @@ import pytest
 import torch
 
 import fastclip
-from fastclip._backends import make_batch
-from fastclip._backends.batch import DTYPES, Step
+from fastclip._backends.batch import DTYPES, Request
+from tests.batches import make_batch
 from tests.cuda import emulator
+from tests.oracle import parameters_for
 
 
 def mixed(count):
@@ -27,9 +28,9 @@ def launches(shim, call):
 def test_two_launches_a_table(shim, count, expected):
     batch, scale = make_batch(mixed(count)), torch.tensor(2.0)
     assert launches(shim, lambda: batch.clip(2.0, 1.0)) == expected
-    assert launches(shim, lambda: batch.guarded_clip(2.0, 1.0, scale, 0.5)) == expected
+    assert launches(shim, lambda: batch.run(Request(2.0, scale, 0.5, 1.0))) == expected
     assert launches(shim, lambda: batch.clip(2.0, inf)) == expected // 2 + 1
-    assert launches(shim, lambda: batch.transform(Step(None, 0.1))) == expected // 2
+    assert launches(shim, lambda: batch.transform(Request(clip_value=0.1))) == expected // 2
 
 
 def test_short_lists_get_the_small_table(shim):
@@ -43,31 +44,59 @@ def test_an_old_driver_gets_small_tables_only():
     with emulator.forced(driver_version=12000) as shim:
         batch = make_batch(mixed(300))
         assert launches(shim, lambda: batch.clip(2.0, 15.0)) == 6
-        assert batch.reduce(2.0)[0].item() == pytest.approx(15)
+        assert batch.reduce(Request())[0].item() == pytest.approx(15)
 
 
-def test_a_launch_never_writes_a_byte_twice(shim):
-    buffer = torch.ones(100)
-    cases = [
-        ([buffer[:50], buffer[50:]], 1),
-        ([buffer[:51], buffer[50:]], 2),
-        ([buffer[50:], buffer[:51]], 2),
-        ([buffer[10:20], buffer[60:70], buffer], 2),
-        ([buffer, buffer[10:20], buffer[20:30], buffer[:10], buffer[5:5]], 2),
-        ([buffer] * 3, 3),
-    ]
-    for views, expected in cases:
-        batch = make_batch(views)
-        assert launches(shim, lambda batch=batch: batch.transform(Step(None, 0.5))) == expected
+def optimizer_of(count, kind=fastclip.optim.AdamW, groups=2, **options):
+    """It has its state, and a gradient of ones."""
+    weights = [torch.nn.Parameter(each) for each in mixed(count)]
+    for weight in weights:
+        weight.grad = torch.ones_like(weight)
+    optimizer = kind([{"params": weights[i::groups]} for i in range(groups)], 0.25, **options)
+    optimizer.step()
+    return optimizer
+
+
+@pytest.mark.parametrize(
+    ("count", "options", "expected"),
+    [
+        (4, {}, 2),
+        (4, {"kind": fastclip.optim.SGD, "momentum": 0.9}, 1),
+        (4, {"max_norm": 1.0, "clip_value": 0.5, "skip_above": 1e3, "master_weights": True}, 2),
+        (500, {"max_norm": torch.ones(()), "groups": 16}, 2),
+        (500, {"max_norm": fastclip.ZScore(), "skip_above": fastclip.Percentile(9, 2, 1e3)}, 3),
+        (17, {"max_norm": 1.0, "groups": 17}, 3),
+        (1100, {"max_norm": 1.0}, 5),
+    ],
+)
+def test_launches_of_a_whole_step(shim, count, options, expected):
+    optimizer = optimizer_of(count, **options)
+    assert launches(shim, optimizer.step) == expected
+    assert {float(state.get("step", 2)) for state in optimizer.state.values()} == {2}
+
+
+@pytest.mark.parametrize("driver", [12000, 13000])
+def test_a_skip_over_several_tables_counts_once(driver):
+    with emulator.forced(driver_version=driver):
+        optimizer = optimizer_of(600, max_norm=1.0)
+        optimizer.param_groups[1]["params"][-1].grad[0] = inf
+        optimizer.step()
+    assert optimizer.skipped_steps == 1
+    assert {float(state["step"]) for state in optimizer.state.values()} == {1}
+
+
+@pytest.mark.parametrize("rule", [fastclip.ZScore(), fastclip.Percentile(50, 3, 1.0)], ids=repr)
+def test_a_threshold_adds_one_launch(shim, rule):
+    assert launches(shim, fastclip.Clipper(parameters_for(mixed(4)), rule).clip_) == 3
 
 
 def test_nothing_is_written_under_the_limit(shim):
     # Any arithmetic turns a signalling NaN into a quiet one.
     bits = torch.full((10_001,), 0x7F800001, dtype=torch.int32)
     batch = make_batch([bits.view(torch.float32)])
-    batch.transform(Step(max_norm=2.0, total_norm=torch.tensor(1.0)))
+    batch.transform(Request(max_norm=2.0, total_norm=torch.tensor(1.0)))
     assert (bits == 0x7F800001).all()
-    batch.transform(Step(max_norm=0.5, total_norm=torch.tensor(1.0)))
+    batch.transform(Request(max_norm=0.5, total_norm=torch.tensor(1.0)))
     assert (bits != 0x7F800001).all()
 
 
@@ -92,7 +121,7 @@ def test_offsets_past_2_to_the_31(shim):
 
     # With a block for each chunk, the outer blocks write the two ends and leave 4 GB untouched.
     with emulator.forced(multiprocessors=2**17, outer_blocks_only=2):
-        make_batch([tensor]).transform(Step(torch.tensor(2.0)))
+        make_batch([tensor]).transform(Request(scale=torch.tensor(2.0)))
     assert tensor[marked].tolist() == [1, 1.5, 3]
 
 

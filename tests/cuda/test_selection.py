@@ -5,7 +5,7 @@ import torch
 
 import fastclip
 from fastclip._backends import cuda, gpu, self_check, triton
-from fastclip._backends.batch import DTYPES
+from fastclip._backends.batch import DTYPES, Usage
 from fastclip._backends.cpu import CpuBatch
 from fastclip._native import C
 from tests.cuda import emulator
@@ -15,8 +15,6 @@ pytestmark = pytest.mark.filterwarnings("error")
 
 class Second(CpuBatch):
     """Stands in for Triton's kernels."""
-
-    capturable = True
 
 
 @pytest.fixture(autouse=True)
@@ -31,7 +29,7 @@ def machine(monkeypatch):
 
 
 def choose(forced=None):
-    (tensors,), _ = C.split([torch.ones(3)], None, False, False)
+    (tensors,), _ = C.split([torch.ones(3)], None, Usage())
     return gpu.choose(tensors, forced)
 
 
@@ -117,21 +115,11 @@ def test_a_full_gpu_is_not_held_against_the_kernels(monkeypatch):
 def test_nothing_is_checked_or_settled_during_capture(machine, monkeypatch):
     before = machine.launches
     with monkeypatch.context() as patch:
-        patch.setattr(gpu, "_capturing", lambda device: True)
+        patch.setattr(gpu, "is_capturing", lambda device: True)
         assert choose() is None
         assert choose("cuda") is cuda.CudaBatch
     assert machine.launches == before
     assert choose() is cuda.CudaBatch
-
-
-def test_capture_avoids_kernels_that_it_would_break(machine, monkeypatch):
-    machine.launch_error = 209
-    monkeypatch.setattr(Second, "capturable", False)
-    with pytest.warns(RuntimeWarning):
-        assert choose() is Second
-    monkeypatch.setattr(gpu, "_capturing", lambda device: True)
-    assert choose() is None
-    assert choose("triton") is None
 
 
 def test_a_forced_back_end_refuses_another_device(monkeypatch):

@@ -8,7 +8,7 @@ import torch.distributed as dist
 from torch.distributed.tensor import Shard
 
 import fastclip
-from fastclip import _ranks
+from fastclip._lists import ranks as _ranks
 from tests.distributed.shards import agreed, parameters_for, spread
 from tests.oracle import assert_norm, norm64
 

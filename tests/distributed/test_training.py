@@ -204,14 +204,14 @@ def test_thresholds_follow_the_global_norm(ranks, kind):
         assert_same(*(each.state_dict()["threshold"]["state"] for each in (sharded, alone)))
 
 
-def test_a_gradient_listed_twice_is_measured_as_it_ends_up(ranks):
+def test_a_shared_gradient_is_unscaled_once(ranks):
     grad = from_shards(ranks.pair, [12], [16])
     scaler = torch.amp.GradScaler("cpu", init_scale=2.0)
     scaler.scale(torch.zeros(()))
     optimizer = torch.optim.SGD(parameters_for([grad, grad]))
     result = fastclip.Clipper(optimizer, inf, scaler=scaler).clip_()
-    assert grad.full_tensor().tolist() == [3, 4]
-    assert result.raw_norm.item() == pytest.approx(50**0.5)
+    assert grad.full_tensor().tolist() == [6, 8]
+    assert result.raw_norm.item() == pytest.approx(200**0.5)
 
 
 @pytest.mark.parametrize("find_unused", [False, True])

@@ -58,7 +58,13 @@ class World:
         # The ranks fork from one fresh process, which imports torch for them all.
         context = multiprocessing.get_context("forkserver")
         context.set_forkserver_preload(
-            [__name__, "fastclip._distributed", "pytest", "torch._dynamo", "torch.distributed.fsdp"]
+            [
+                __name__,
+                "fastclip._lists.sharded",
+                "pytest",
+                "torch._dynamo",
+                "torch.distributed.fsdp",
+            ]
         )
         store = self.folders.mktemp("world") / "store"
         for rank in range(SIZE):

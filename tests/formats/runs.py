@@ -26,7 +26,8 @@ def start(limit):
     master, scaler = fastclip.MasterWeights(model), torch.amp.GradScaler("cpu", 8.0)
     optimizer = torch.optim.SGD(master.parameters(), 0.01, momentum=0.9)
     clipper = fastclip.Clipper(optimizer, limit, clip_value=6.0, scaler=scaler, master=master)
-    return dict(model=model, master=master, optimizer=optimizer, scaler=scaler, clipper=clipper)
+    run = {"model": model, "master": master, "optimizer": optimizer}
+    return run | {"scaler": scaler, "clipper": clipper}
 
 
 def train(run, steps):

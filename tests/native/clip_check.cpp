@@ -100,21 +100,21 @@ double norm(const std::vector<double>& values, Order order) {
   return order == Order::l2 ? std::sqrt(total) : total;
 }
 
-void check_primitives(Buffer in, DType out_dtype, Step step) {
+void check_primitives(Buffer in, DType out_dtype, Scaling scaling) {
   Buffer other(out_dtype, out_dtype == in.dtype ? 0 : in.numel), empty(in.dtype, 0);
   Buffer& out = out_dtype == in.dtype ? in : other;
   const std::vector<Entry> entries = {empty.into(empty), in.into(out), empty.into(empty)};
   const cpu::Schedule schedule(entries);
 
-  const double limit = stored(step.limit, out_dtype);
+  const double limit = stored(scaling.clip_value, out_dtype);
   std::vector<double> values, raw, clamped;
   for (int64_t i = 0; i < in.numel; ++i) {
     values.push_back(in.get(i));
-    raw.push_back(computed(values[i] * step.inv_scale, in.dtype));
+    raw.push_back(computed(values[i] * scaling.inv_scale, in.dtype));
     clamped.push_back(std::clamp(raw[i], -limit, limit));
   }
   for (Order order : {Order::l1, Order::l2, Order::inf}) {
-    const Norms norms = schedule.reduce(order, step);
+    const Norms norms = schedule.reduce(order, scaling);
     CHECK(near(norms.raw, norm(raw, order)) && near(norms.clamped, norm(clamped, order)));
   }
 
@@ -129,23 +129,23 @@ void check_primitives(Buffer in, DType out_dtype, Step step) {
     CHECK(near(stats.max, length != length ? NAN : *high, 0));
   }
 
-  schedule.transform(step);
+  schedule.transform(scaling);
   for (int64_t i = 0; i < in.numel; ++i) {
-    CHECK(near(out.get(i), stored(clamped[i] * step.factor, out_dtype), 0));
+    CHECK(near(out.get(i), stored(clamped[i] * scaling.factor, out_dtype), 0));
   }
 }
 
 void check_dense(DType from, DType to) {
-  const Step steps[] = {
+  const Scaling scalings[] = {
       {1, kInfinity, 0.75}, {1, 0.3, 1}, {0.25, kInfinity, 0.375}, {4, 0.3, 0.75}, {}};
   const double specials[] = {0, NAN, kInfinity, -kInfinity}, sizes[] = {1, 1, 1e-6, 1e-30, 1e30};
   for (int64_t numel = 0; numel < 270; ++numel) {
     Buffer in(from, numel, sizes[rng() % (from == DType::float16 ? 3 : 5)]);
     if (numel && rng() % 2) in.set(rng() % numel, specials[rng() % 4]);
-    check_primitives(in, to, steps[rng() % 5]);
+    check_primitives(in, to, scalings[rng() % 5]);
   }
-  check_primitives(Buffer(from, kChunk + 1), to, steps[1]);
-  if (from == to) check_primitives(Buffer(from, 6 * kChunk + 77), to, steps[3]);
+  check_primitives(Buffer(from, kChunk + 1), to, scalings[1]);
+  if (from == to) check_primitives(Buffer(from, 6 * kChunk + 77), to, scalings[3]);
 }
 
 // Long chunks need a list of megabytes, so their kernels are called directly.

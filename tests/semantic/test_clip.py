@@ -156,17 +156,42 @@ def test_total_norms_of_every_kind(target):
         torch.testing.assert_close(grad.tolist(), [0.3, 0.4])
 
 
-def test_shared_memory_is_counted_and_scaled_twice(target):
-    size = min(target.max_numel // 3, 150_000)
-    ours = torch.randn(size, dtype=torch.float64, device=target.device)
-    theirs = ours.clone()
+def test_a_parameter_listed_twice_is_counted_and_scaled_twice(target):
+    ours, theirs = (parameters_for([torch.full((9,), 4.0, device=target.device)]) for _ in "ab")
+    norm = torch.nn.utils.clip_grad_norm_(theirs * 3, 5.0, foreach=False)
+    assert_norm(fastclip.clip_grad_norm_(ours * 3, 5.0), norm.item())
+    torch.testing.assert_close(ours[0].grad, theirs[0].grad)
 
-    def views(x):
-        return parameters_for([x, x[size // 3 :], x, x[:5]])
 
-    norm = torch.nn.utils.clip_grad_norm_(views(theirs), 0.5 * size**0.5, foreach=False)
-    assert_norm(fastclip.clip_grad_norm_(views(ours), 0.5 * size**0.5), norm.item())
-    torch.testing.assert_close(ours, theirs)
+@pytest.mark.parametrize("step", [1, 2])
+def test_shared_memory_counts_for_each_parameter_and_is_scaled_once(target, step):
+    numel = min(150_000, target.max_numel // 4)
+    memory = torch.randn(numel, dtype=torch.float64, device=target.device)
+    views, before = [memory, memory, memory[numel // 3 :: step]], wide(memory)
+    total, parameters = norm64(views), parameters_for(views)
+    assert_norm(fastclip.clip_grad_norm_(parameters, 1.0), total)
+    fastclip.clip_grads_with_norm_(parameters, 1.0, 2.0)
+    assert_rounded(memory, before / (total + 1e-6) / (2 + 1e-6))
+    assert all(p.grad is view for p, view in zip(parameters, views, strict=True))
+
+
+def test_gradients_that_autograd_shares(target):
+    a, b = (torch.zeros(2, 1, device=target.device, requires_grad=True) for _ in "ab")
+    ((a.view(2) + b.view(2)) @ torch.tensor([3.0, 4.0], device=target.device)).backward()
+    assert a.grad.data_ptr() == b.grad.data_ptr()
+    fastclip.clip_grad_norm_([a, b], 1.0)
+    for each in (a, b):
+        assert_rounded(each.grad, torch.tensor([[3.0], [4.0]]).double() / 50**0.5)
+
+
+def test_sparse_tables_that_share_the_gradient_passed_to_backward(target):
+    tables = [torch.nn.Embedding(5, 2, sparse=True, device=target.device) for _ in "ab"]
+    row = torch.tensor([1], device=target.device)
+    passed = torch.tensor([[3.0, 4.0]], device=target.device)
+    sum(table(row) for table in tables).backward(passed)
+    fastclip.clip_grad_norm_([table.weight for table in tables], 1.0)
+    assert norm64([table.weight.grad for table in tables]) == pytest.approx(1, rel=1e-6)
+    assert passed.tolist() == [[3, 4]]
 
 
 def test_complex_and_lazy_views(target):

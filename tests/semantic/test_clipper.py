@@ -105,13 +105,6 @@ def test_complex_gradients_unscale_as_real_pairs(target, order):
     torch.testing.assert_close(grad.tolist(), [0.6 + 0.8j])
 
 
-def test_a_shared_gradient_is_measured_as_it_ends_up(target):
-    grad = torch.full((2,), 16.0, device=target.device)
-    result = clipper_for([grad, grad], inf, 4.0).clip_()
-    assert grad.tolist() == [1, 1]
-    assert result.total_norm == 2
-
-
 @pytest.mark.parametrize("rule", [fastclip.Percentile(50, 3, 1.0), fastclip.ZScore(warmup=3)])
 def test_thresholds_clip_a_spike(target, rule):
     grad = torch.zeros(1, device=target.device)
@@ -176,12 +169,67 @@ def test_master_weights_keep_lazy_negation(target):
     assert master.parameters()[0].grad.tolist() == [-1] * 3
 
 
-@pytest.mark.parametrize("view", [lambda x: x.view(2, 4), lambda x: x[::2], lambda x: x[5:]])
-def test_shared_memory_is_measured_as_unscaling_leaves_it(target, view):
+@pytest.mark.parametrize(
+    "view", [lambda x: x, lambda x: x.view(2, 4), lambda x: x[::2], lambda x: x[5:]]
+)
+def test_shared_memory_is_unscaled_and_clipped_once(target, view):
     memory = torch.full((8,), 16.0, device=target.device)
-    expected = memory / 4
-    view(expected).div_(4)
-    optimizer = torch.optim.SGD(parameters_for([memory, view(memory)]))
-    result = fastclip.Clipper(optimizer, inf, scaler=scaler_at(4.0, target.device)).clip_()
-    assert_norm(result.total_norm, norm64([expected, view(expected)]))
-    assert_same(memory, expected)
+    total = norm64([memory, view(memory)]) / 4
+    assert_norm(clipper_for([memory, view(memory)], total / 2, 4.0).clip_().total_norm, total)
+    assert_rounded(memory, torch.full((8,), 2.0).double())
+
+
+def test_a_parameter_listed_twice_counts_once(target):
+    grad = torch.tensor([3.0, 4.0], device=target.device)
+    for max_norm in (inf, 1.0):
+        assert fastclip.Clipper(parameters_for([grad]) * 2, max_norm).clip_().total_norm == 5
+    assert_rounded(grad, torch.tensor([0.6, 0.8]).double())
+
+
+@pytest.mark.parametrize(
+    "limit", [50, torch.tensor(50.0), fastclip.Percentile(50, 9, 50.0), fastclip.ZScore(high=50)]
+)
+def test_a_spike_is_clipped_and_only_step_skips_it(target, limit):
+    weight = torch.zeros(2, device=target.device, requires_grad=True)
+    limit = limit.to(target.device) if torch.is_tensor(limit) else limit
+    clipper = fastclip.Clipper(torch.optim.SGD([weight], 1.0), 1.0, skip_above=limit)
+    for size, skipped in [(1, False), (100, True), (nan, True), (10, False)]:
+        weight.grad = torch.tensor([3.0, 4.0], device=target.device) * size
+        result = clipper.clip_()
+        assert (result.skipped, result.found_inf) == (skipped, size != size)
+        if size == 100:
+            assert_rounded(weight.grad, torch.tensor([0.6, 0.8]).double())
+        assert clipper.step() is result
+    torch.testing.assert_close(weight.tolist(), [-1.2, -1.6])
+    assert clipper.skipped_steps == 2
+
+
+@pytest.mark.parametrize(("q", "window"), [(0, 2), (37, 7), (90, 300), (100, 513)])
+def test_a_percentile_of_any_window(target, q, window):
+    grad = torch.zeros(1, dtype=torch.float64, device=target.device)
+    clipper = clipper_for([grad], fastclip.Percentile(q, window, 1.0))
+    norms = (torch.randn(window + 4).double() * 4).round().exp()  # With ties, and far apart.
+    state = clipper.state_dict()
+    state["threshold"]["state"] = norms[:window]
+    clipper.load_state_dict(state)
+    for i in range(4):
+        grad.fill_(norms[window + i].item())
+        assert_norm(clipper.clip_().max_norm, norms[i : window + i].quantile(q / 100).item())
+    torch.testing.assert_close(clipper.state_dict()["threshold"]["state"].cpu(), norms[4:])
+
+
+def test_a_zscore_moves_as_on_the_torch_back_end(target):
+    def limits():
+        grad, rule = torch.zeros(1, device=target.device), fastclip.ZScore(warmup=3, z=1.5)
+        clipper, found = clipper_for([grad], rule, norm_type=inf), []
+        for norm in (0.0, 1.1, 1.3, 0.9, 30.0, inf, 1.0, 0.0, 2.7, 1.2):
+            grad.fill_(norm)
+            found.append(clipper.clip_().max_norm.item())
+        return found, clipper.state_dict()["threshold"]["state"].tolist()
+
+    with fastclip.use_backend("torch"):
+        expected = limits()
+    assert expected[1][0] == 7
+    found = limits()
+    assert found[0] == expected[0]
+    assert found[1] == pytest.approx(expected[1], rel=1e-14)

@@ -7,10 +7,10 @@ import pytest
 import torch
 
 import fastclip
-from fastclip._backends import make_batch
 from fastclip._backends.batch import DTYPES, Step
 from fastclip._backends.triton import TritonBatch
 from fastclip.triton_kernels import launch, table
+from tests.batches import make_batch
 
 CHUNK, EDGE = table.CHUNK.value, table.EDGE.value
 HALF, BFLOAT, FLOAT, DOUBLE = DTYPES

@@ -7,7 +7,7 @@ from math import inf
 import pytest
 import torch
 
-from fastclip._backends.batch import DTYPES, Step
+from fastclip._backends.batch import DTYPES, Step, Usage
 from fastclip._backends.triton import TritonBatch, takes
 from fastclip._native import C
 
@@ -27,7 +27,7 @@ every_arch = pytest.mark.parametrize("arch", TARGETS)
 def batch_of(dtypes, out_dtypes=None, numel=9):
     tensors = [torch.empty(numel, dtype=dtype) for dtype in dtypes]
     outs = out_dtypes and [torch.empty(numel, dtype=dtype) for dtype in out_dtypes]
-    return TritonBatch(C.split(tensors, outs, False, False)[0][0])
+    return TritonBatch(C.split(tensors, outs, Usage())[0][0])
 
 
 def count(launch, ptx, amdgcn):

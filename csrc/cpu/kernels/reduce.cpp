@@ -107,11 +107,11 @@ Compute<T> largest_magnitude(const T* src, int64_t numel) {
 }
 
 template <Order kOrder, Prepare kPrepare, class T>
-Sums vector_sums(const T* src, int64_t numel, const Step& step) {
+Sums vector_sums(const T* src, int64_t numel, const Scaling& scaling) {
   using F = Compute<T>;
   constexpr bool kClamp = kPrepare == Prepare::unscale_and_clamp;
   constexpr int kPacks = kClamp ? 2 : 4;  // Eight accumulators either way.
-  const Vec<F> inv_scale = splat<F>(step.inv_scale), limit = splat<F>(step.limit);
+  const Vec<F> inv_scale = splat<F>(scaling.inv_scale), clip_value = splat<F>(scaling.clip_value);
   Sum<F, kOrder, kPacks> raw, clamped;
   sweep<kPacks>(
       src, numel,
@@ -119,7 +119,8 @@ Sums vector_sums(const T* src, int64_t numel, const Step& step) {
         if constexpr (kPrepare != Prepare::nothing) x = {x.a * inv_scale, x.b * inv_scale};
         raw.add(slot, x);
         if constexpr (kClamp) {
-          clamped.add(slot, {min(limit, magnitude<F>(x.a)), min(limit, magnitude<F>(x.b))});
+          clamped.add(slot,
+                      {min(clip_value, magnitude<F>(x.a)), min(clip_value, magnitude<F>(x.b))});
         }
       },
       [&] {
@@ -131,10 +132,10 @@ Sums vector_sums(const T* src, int64_t numel, const Step& step) {
 
 // The same sums with every term in float64, for chunks that leave float32's range.
 template <class T>
-Sums float64_sums(const T* src, int64_t numel, Order order, const Step& step) {
+Sums float64_sums(const T* src, int64_t numel, Order order, const Scaling& scaling) {
   using F = Compute<T>;
   using Wide = Vec<double, kLanes<F> * sizeof(double)>;
-  const Vec<F> inv_scale = splat<F>(step.inv_scale), limit = splat<F>(step.limit);
+  const Vec<F> inv_scale = splat<F>(scaling.inv_scale), clip_value = splat<F>(scaling.clip_value);
   Wide raw = {}, clamped = {};
   const auto add = [&](Wide& sum, Vec<F> x) {
     const Wide wide = __builtin_convertvector(x, Wide);
@@ -148,8 +149,8 @@ Sums float64_sums(const T* src, int64_t numel, Order order, const Step& step) {
       src, numel,
       [&](int, Pack<F> x) {
         const Vec<F> a = magnitude<F>(x.a * inv_scale), b = magnitude<F>(x.b * inv_scale);
-        add(raw, a), add(clamped, min(limit, a));
-        add(raw, b), add(clamped, min(limit, b));
+        add(raw, a), add(clamped, min(clip_value, a));
+        add(raw, b), add(clamped, min(clip_value, b));
       },
       [] {});
   Sums sums{0, 0};
@@ -158,33 +159,34 @@ Sums float64_sums(const T* src, int64_t numel, Order order, const Step& step) {
 }
 
 template <class T>
-Sums in_range(Sums sums, const T* src, int64_t numel, Order order, const Step& step) {
+Sums in_range(Sums sums, const T* src, int64_t numel, Order order, const Scaling& scaling) {
   // float64 has nothing wider. A NaN fails both comparisons, and needs no second look.
   if (std::is_same_v<T, double>) return sums;
   if (!(sums.raw == kInfinity || sums.clamped < kSmallestSafeSum)) return sums;
   // Chunks of zeros are common: unused embedding rows, and LoRA's first step.
   if (sums.raw == 0 && largest_magnitude(src, numel) == 0) return sums;
-  return float64_sums(src, numel, order, step);
+  return float64_sums(src, numel, order, scaling);
 }
 
 template <Order kOrder, class T>
-Sums sums_of_order(const T* src, int64_t numel, const Step& step) {
-  const Sums sums = step.limit != kInfinity
-                        ? vector_sums<kOrder, Prepare::unscale_and_clamp>(src, numel, step)
-                    : step.inv_scale != 1 ? vector_sums<kOrder, Prepare::unscale>(src, numel, step)
-                                          : vector_sums<kOrder, Prepare::nothing>(src, numel, step);
-  return in_range(sums, src, numel, kOrder, step);
+Sums sums_of_order(const T* src, int64_t numel, const Scaling& scaling) {
+  const Sums sums = scaling.clip_value != kInfinity
+                        ? vector_sums<kOrder, Prepare::unscale_and_clamp>(src, numel, scaling)
+                    : scaling.inv_scale != 1
+                        ? vector_sums<kOrder, Prepare::unscale>(src, numel, scaling)
+                        : vector_sums<kOrder, Prepare::nothing>(src, numel, scaling);
+  return in_range(sums, src, numel, kOrder, scaling);
 }
 
 template <class T>
-Sums reduce(const void* data, int64_t numel, Order order, const Step& step) {
+Sums reduce(const void* data, int64_t numel, Order order, const Scaling& scaling) {
   const T* src = static_cast<const T*>(data);
-  if (order == Order::l2) return sums_of_order<Order::l2>(src, numel, step);
-  if (order == Order::l1) return sums_of_order<Order::l1>(src, numel, step);
+  if (order == Order::l2) return sums_of_order<Order::l2>(src, numel, scaling);
+  if (order == Order::l1) return sums_of_order<Order::l1>(src, numel, scaling);
   // Unscaling and clamping are monotonic, so they can wait for the maximum.
   const double largest =
-      __builtin_fabs(largest_magnitude(src, numel) * static_cast<Compute<T>>(step.inv_scale));
-  return {largest, min(step.limit, largest)};
+      __builtin_fabs(largest_magnitude(src, numel) * static_cast<Compute<T>>(scaling.inv_scale));
+  return {largest, min(scaling.clip_value, largest)};
 }
 
 template <class T>

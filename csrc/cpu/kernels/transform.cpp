@@ -60,18 +60,18 @@ FASTCLIP_INLINE int64_t map_changes(T* data, int64_t numel, Map f) {
 
 // Returns how many elements it took care of. 16-bit dtypes clamp as integers, with no widening.
 template <class T>
-int64_t clamp_in_place(T* data, int64_t numel, double limit) {
+int64_t clamp_in_place(T* data, int64_t numel, double clip_value) {
   if constexpr (sizeof(T) == 2) {
     using V = Vec<int16_t>;
     const V sign = splat<int16_t>(INT16_MIN);
-    const V largest = splat<int16_t>(round_to<T>(limit).bits) & ~sign;
+    const V largest = splat<int16_t>(round_to<T>(clip_value).bits) & ~sign;
     const V infinity = splat<int16_t>(round_to<T>(kInfinity).bits);
     return map_changes<V>(data, numel, [&](V x) {
       const V magnitude = x & ~sign, nan = magnitude > infinity;
       return min(magnitude, largest) | (x & (nan | sign));
     });
   } else {
-    const Vec<T> high = splat<T>(limit), low = -high;
+    const Vec<T> high = splat<T>(clip_value), low = -high;
     return map_changes<Vec<T>>(data, numel, [&](Vec<T> x) { return min(high, max(low, x)); });
   }
 }
@@ -83,21 +83,21 @@ FASTCLIP_INLINE Vec<F> multiplier(double x) {
 }
 
 template <class S, class D>
-void transform(const void* from, void* to, int64_t numel, const Step& step) {
+void transform(const void* from, void* to, int64_t numel, const Scaling& scaling) {
   using F = Compute<S>;
   const S* src = static_cast<const S*>(from);
   D* dst = static_cast<D*>(to);
-  const Vec<F> inv_scale = multiplier<F>(step.inv_scale), factor = multiplier<F>(step.factor);
-  const Vec<F> high = splat<F>(step.limit), low = -high;
+  const Vec<F> inv_scale = multiplier<F>(scaling.inv_scale), factor = multiplier<F>(scaling.factor);
+  const Vec<F> high = splat<F>(scaling.clip_value), low = -high;
   const auto clamp = [&](Vec<F> x) { return min(high, max(low, x)); };
 
-  if (step.limit == kInfinity && step.inv_scale == 1) {
+  if (scaling.clip_value == kInfinity && scaling.inv_scale == 1) {
     map(src, dst, numel, [&](Vec<F> x) { return x * factor; });
-  } else if (step.limit == kInfinity) {
+  } else if (scaling.clip_value == kInfinity) {
     map(src, dst, numel, [&](Vec<F> x) { return x * inv_scale * factor; });
-  } else if (step.inv_scale == 1 && step.factor == 1) {
+  } else if (scaling.inv_scale == 1 && scaling.factor == 1) {
     int64_t done = 0;
-    if constexpr (std::is_same_v<S, D>) done = clamp_in_place(dst, numel, step.limit);
+    if constexpr (std::is_same_v<S, D>) done = clamp_in_place(dst, numel, scaling.clip_value);
     map(src + done, dst + done, numel - done, clamp);
   } else {
     map(src, dst, numel, [&](Vec<F> x) { return clamp(x * inv_scale) * factor; });

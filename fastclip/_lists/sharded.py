@@ -10,9 +10,10 @@ from torch.compiler import is_compiling
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Replicate
 
-from fastclip import _pending, _ranks
-from fastclip._backends.batch import Batch, Step, empty_norm
+from fastclip._backends.batch import Batch, Request, Usage, empty_norm
 from fastclip._backends.reference import norm_dtype
+from fastclip._lists import pending as _pending
+from fastclip._lists import ranks as _ranks
 
 
 def _mark(key: int) -> float:
@@ -62,15 +63,13 @@ class ShardedBatch(Batch):
         tensors: Sequence[Tensor | None],
         outs: list[Tensor] | None,
         make: Callable[..., Batch],
-        order: float,
-        writes: bool,
-        clamps: bool,
+        usage: Usage,
         process_group: dist.ProcessGroup | None,
     ) -> None:
         """``tensors`` has an entry for each item, and ``outs`` one for each that is not None."""
         self.make, self.process_group = make, process_group
         # Order 0 counts tensors, however many shards each has, so it needs a row for each.
-        self.row_a_tensor = order == 0
+        self.row_a_tensor = usage.order == 0
         self.plain = _Row()
         self.meshes: dict[DeviceMesh, list[_Row]] = {}
         self.partial: list[DTensor] = []
@@ -86,18 +85,18 @@ class ShardedBatch(Batch):
             self._sort(items, tensors, outs, len(missing) > 0)
         if process_group is not None:
             _ranks.check_disjoint(process_group, list(self.meshes))
-        for tensor in self.partial if writes else ():
+        for tensor in self.partial if usage.writes else ():
             _pending.check_scalable(tensor)
 
-        self.batches = []
+        self.parts: list[Batch] = []
         for row in (self.plain, self.terms, *(r for rows in self.meshes.values() for r in rows)):
             if row.shards:
                 destinations = None if outs is None else row.outs
-                row.batch = make(row.shards, order, writes, clamps, destinations)
-                self.batches.append(row.batch)
+                row.batch = make(row.shards, usage, destinations)
+                self.parts.append(row.batch)
 
         # A gradient that is missing here may exist on another rank, which must round alike.
-        dtypes = [batch.dtype for batch in self.batches] + [item.dtype for item in missing]
+        dtypes = [batch.dtype for batch in self.parts] + [item.dtype for item in missing]
         if process_group is not None or outs is not None:
             dtypes.append(torch.float32)
         self.dtype = norm_dtype(dtypes)
@@ -164,20 +163,14 @@ class ShardedBatch(Batch):
         split = [not (each.is_replicate() or each.is_partial()) for each in tensor.placements]
         return rows[sum(1 << dim for dim, is_split in enumerate(split) if is_split)]
 
-    @property
-    def copies(self) -> bool:
-        return any(batch.copies for batch in self.batches)
-
-    def overlaps(self) -> bool:
-        return any(batch.overlaps() for batch in self.batches)
-
     def _sums(self, positions: Sequence[int]) -> list[Tensor]:
         new = [i for i in positions if i not in self.sums]
         with torch.no_grad():
             self.sums.update(zip(new, _pending.summed([self.partial[i] for i in new]), strict=True))
         return [self.sums[i] for i in positions]
 
-    def reduce(self, order: float, scale: Tensor | None = None, clip_value: float = inf) -> Tensor:
+    def reduce(self, request: Request) -> Tensor:
+        order = request.order
         spans_world = self.process_group is None and _ranks.needs_world(list(self.meshes))
         empty = empty_norm(order)
 
@@ -189,18 +182,18 @@ class ShardedBatch(Batch):
         def measure(batch: Batch | None, gaps: float = 0.0) -> Tensor:
             if batch is None:
                 return constant(empty, empty, gaps) if gaps else nothing
-            norms = batch.reduce(order, scale, clip_value).to(self.device, nothing.dtype)
+            norms = batch.reduce(request).to(self.device, nothing.dtype)
             return torch.constant_pad_nd(norms, (0, 1), gaps)
 
         def with_sums(row: _Row, entry: Tensor) -> Tensor:
             if not row.partial:
                 return entry
-            sums = measure(self.make([self.sums[i] for i in row.partial], order))
+            sums = measure(self.make([self.sums[i] for i in row.partial], Usage(order)))
             return _ranks.join(torch.stack([entry, sums]), order)
 
         # The first entry tells a zero norm from no gradients anywhere. The others are finished
         # norms, of the plain tensors and then of each mesh, which later collectives only agree on.
-        present = constant(1.0, 1.0, 0.0) if self.batches else nothing
+        present = constant(1.0, 1.0, 0.0) if self.parts else nothing
         done = [present, measure(self.plain.batch, self.plain.gaps)]
         # The largest mesh goes last, so that it hands the others' norms to ranks outside them.
         for mesh in sorted(self.meshes, key=lambda mesh: mesh.size()):
@@ -229,8 +222,7 @@ class ShardedBatch(Batch):
             parts = _ranks.gather(torch.stack([present, total]), self.process_group)
             present, total = _ranks.agree(parts[:, 0], order), _ranks.join(parts[:, 1], order)
         norms = _ranks.norms_of(total)
-        self.idle = present[0] != 1
-        return torch.where(self.idle, 0.0, norms) if order < 0 else norms
+        return torch.where(present[0] != 1, 0.0, norms) if order < 0 else norms
 
     def _across(self, mesh: DeviceMesh, table: Tensor, rows: int, order: float) -> Tensor:
         """Joins the first ``rows`` along the dimensions that shard them, and agrees on the rest."""
@@ -244,14 +236,14 @@ class ShardedBatch(Batch):
                     table[row] = _ranks.join(tables[:, row], order)
         return table
 
-    def transform(self, step: Step) -> None:
-        if self.partial and step.clip_value != inf:
+    def transform(self, request: Request) -> None:
+        if self.partial and request.clip_value != inf:
             sums = self._sums(range(len(self.partial)))
             for tensor, value in zip(self.partial, sums, strict=True):
                 _pending.settle(tensor, value)
         self.sums = {}
-        for batch in self.batches:
-            batch.transform(step)
+        for batch in self.parts:
+            batch.transform(request)
         if not is_compiling():
             torch.autograd.graph.increment_version(self.written)
 

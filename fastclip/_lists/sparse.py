@@ -8,9 +8,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from fastclip._backends.batch import KERNEL_ORDERS, Batch, Step, join_norms
+from fastclip._backends.batch import KERNEL_ORDERS, Batch, Request, Usage, join_norms
 from fastclip._backends.choice import cpu_kernels_allowed
-from fastclip._backends.reference import writing
+from fastclip._backends.memory import check_readable, writing
 from fastclip._native import C
 
 SPARSE_LAYOUTS = (
@@ -65,7 +65,7 @@ def _sum_on_cpu(coo: Tensor, order: float | None) -> Coalesced | None:
     groups = C.RowGroups(indices, len(values), coo.shape[: coo.sparse_dim()])
     new_indices = indices.new_empty(len(indices), groups.count)
     new_values = values.new_empty(groups.count, *values.shape[1:])
-    lists, rest = C.split([values, new_values], None, True, False)
+    lists, rest = C.split([values, new_values], None, Usage())
     if rest:
         return None
     measures = order in KERNEL_ORDERS and (order == 2 or not values.is_complex())
@@ -74,6 +74,7 @@ def _sum_on_cpu(coo: Tensor, order: float | None) -> Coalesced | None:
 
 
 def _coalesce_coo(coo: Tensor, order: float | None) -> Coalesced:
+    check_readable(coo._values())
     if coo.is_coalesced() and coo._values().is_contiguous():
         if coo.is_cpu:  # Elsewhere the check would wait for the device, and nothing here indexes.
             _check_range(coo._indices(), coo.shape[: coo.sparse_dim()])
@@ -101,6 +102,13 @@ def coalesce(tensor: Tensor, order: float | None = None) -> Coalesced:
     return Coalesced(tensor, in_layout_of(tensor, summed.tensor))
 
 
+def _with_own_values(tensor: Tensor) -> Tensor:
+    """An embedding's gradient may hold the very tensor that came down the graph."""
+    if tensor.layout != torch.sparse_coo:
+        return tensor.clone()
+    return _coo(tensor._indices(), tensor._values().clone(), tensor.shape, True)
+
+
 def in_layout_of(model: Tensor, coo: Tensor) -> Tensor:
     blocked = model.layout in (torch.sparse_bsr, torch.sparse_bsc)
     first = model.dim() - model.dense_dim() - 1
@@ -110,30 +118,30 @@ def in_layout_of(model: Tensor, coo: Tensor) -> Tensor:
 
 class SparseBatch(Batch):
     def __init__(
-        self, tensors: list[Tensor], order: float, batch_values: Callable[[list[Tensor]], Batch]
+        self, tensors: list[Tensor], usage: Usage, make: Callable[[list[Tensor], Usage], Batch]
     ) -> None:
-        # A tensor listed twice gets one copy, which is then scaled twice like any other.
-        unique = {id(tensor): tensor for tensor in tensors}
-        copies = {key: coalesce(tensor, order) for key, tensor in unique.items()}
-        self.items = [copies[id(tensor)] for tensor in tensors]
-        self.order = order
-        values = [item.tensor.values() for item in self.items]
+        self.items = [coalesce(tensor, usage.order) for tensor in tensors]
+        for i, item in enumerate(self.items if usage.writes else ()):
+            if item.tensor is item.original:
+                self.items[i] = Coalesced(item.original, _with_own_values(item.tensor))
+        self.order = usage.order
+        # Detached: torch cannot raise the version counter of a compressed tensor's complex values.
+        values = [item.tensor.values().detach() for item in self.items]
         self.implicit_zeros = [
             (math.prod(tensor.shape) - stored.numel()) * (2 if tensor.is_complex() else 1)
             for tensor, stored in zip(tensors, values, strict=True)
         ]
-        self.values = batch_values(values)
+        self.values = make(values, usage)
+        self.parts = [self.values]
         self.device, self.dtype = self.values.device, self.values.dtype
 
-    def overlaps(self) -> bool:
-        return self.values.overlaps()
-
-    def reduce(self, order: float, scale: Tensor | None = None, clip_value: float = inf) -> Tensor:
+    def reduce(self, request: Request) -> Tensor:
+        order = request.order
         known = [item.norm for item in self.items if item.norm is not None]
-        unchanged = scale is None and clip_value == inf
+        unchanged = request.scale is None and request.clip_value == inf
         if unchanged and order == self.order and len(known) == len(self.items):
             return join_norms(torch.stack(known), order)
-        norms = self.values.reduce(order, scale, clip_value)
+        norms = self.values.reduce(request)
         if order < 0 and any(self.implicit_zeros):
             return join_norms(torch.stack([norms, torch.zeros_like(norms)]), order)
         return norms
@@ -147,7 +155,7 @@ class SparseBatch(Batch):
                 row[3].add_(zeros)
         return rows
 
-    def transform(self, step: Step) -> None:
-        self.values.transform(step)
+    def transform(self, request: Request) -> None:
+        self.values.transform(request)
         for item in self.items:
             item.commit()

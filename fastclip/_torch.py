@@ -1,0 +1,193 @@
+"""The private names of torch that clipping and stepping use, and the private state of GradScaler.
+
+A later torch may lack any of them. That costs the feature that needs it, and never the import.
+"""
+
+import importlib
+import sys
+import warnings
+from collections.abc import Sequence
+from itertools import repeat
+from operator import attrgetter
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.amp import GradScaler, grad_scaler
+
+
+def find(path: str, otherwise: str | None = None) -> Any:
+    """The object at ``module:attribute``. Failing that, None and a warning of ``otherwise``."""
+    module, _, attribute = path.partition(":")
+    try:
+        return attrgetter(attribute)(importlib.import_module(module))
+    except (ImportError, AttributeError):
+        if otherwise is not None:
+            warnings.warn(
+                f"torch {torch.__version__} has no {module}.{attribute}, so {otherwise}. "
+                "A later fastclip may do without it.",
+                RuntimeWarning,
+                stacklevel=2,
+            )
+        return None
+
+
+def _for_kernels(path: str) -> Any:
+    return find(path, "fastclip uses its slower torch back end")
+
+
+_transforms_active = _for_kernels("torch._C:_are_functorch_transforms_active")
+_tests = (
+    _for_kernels("torch._C:_len_torch_dispatch_stack"),
+    _transforms_active,
+    _for_kernels("torch._C:_is_tracing"),
+)
+_has_modes = _for_kernels("torch._C:_is_torch_function_mode_enabled")
+_modes = _for_kernels("torch.overrides:_get_current_function_mode_stack")
+_DeviceMode = _for_kernels("torch.utils._device:DeviceContext")
+_level = _for_kernels("torch.autograd.forward_ad:_current_level")
+
+watchers: dict[str, Any] | None = None
+"""The arguments of `C.watch`: how to tell that a tracer, a mode or a transform sees torch's ops."""
+if None not in (*_tests, _has_modes, _modes, _DeviceMode, _level):
+    watchers = {
+        "tests": _tests,
+        "has_modes": _has_modes,
+        # torch.set_default_device is a mode too, but it concerns only new tensors.
+        "modes_are_harmless": lambda: all(isinstance(mode, _DeviceMode) for mode in _modes()),
+        "forward_ad": torch.autograd.forward_ad,
+        "level": "_current_level",
+    }
+
+transforms_active = _transforms_active or (lambda: True)
+# The public function only wraps this one, at a tenth of the cost of a small clip.
+increment_version = find("torch._C:_increment_version") or torch.autograd.graph.increment_version
+version = find("torch:Tensor._version", "Clipper.step() cannot reuse the result of clip_()")
+has_storage = find("torch._C:_has_storage", "gradients that share memory may be scaled twice") or (
+    lambda tensor: False
+)
+is_lazy_zero = find("torch:Tensor._is_zerotensor") or (lambda tensor: False)
+
+_pre_hooks = find("torch.optim.optimizer:_global_optimizer_pre_hooks")
+_post_hooks = find("torch.optim.optimizer:_global_optimizer_post_hooks")
+_profiling = find("torch.autograd:_profiler_enabled")
+_knows_hooks = None not in (_pre_hooks, _post_hooks, _profiling)
+
+
+def pre_hooks(optimizer: Any) -> int:
+    """How many hooks run before the optimizer's step. Unknown ones count as many."""
+    own = getattr(optimizer, "_optimizer_step_pre_hooks", None)
+    return len(own) + len(_pre_hooks) if _knows_hooks and own is not None else sys.maxsize
+
+
+def is_observed(optimizer: Any) -> bool:
+    """Whether a hook or a profiler wants to know of the optimizer's step."""
+    if not _knows_hooks or _pre_hooks or _post_hooks or _profiling():
+        return True
+    own = optimizer.__dict__
+    return own.get("_optimizer_step_pre_hooks", True) or own.get("_optimizer_step_post_hooks", True)
+
+
+def local(tensor: Tensor) -> Tensor:
+    """A DTensor's shard on this rank, without ``to_local``'s autograd node. Else the tensor."""
+    if type(tensor) is Tensor or not hasattr(tensor, "to_local"):
+        return tensor
+    shard = getattr(tensor, "_local_tensor", None)
+    return tensor.to_local() if shard is None else shard
+
+
+def is_distributed() -> bool:
+    return torch.distributed.is_available() and torch.distributed.is_initialized()
+
+
+def has_fsdp1_shards(parameters: Sequence[Any]) -> bool:
+    """Whether FSDP1 has left this rank only a part of some of these."""
+    if torch.compiler.is_dynamo_compiling() or "torch.distributed.fsdp" not in sys.modules:
+        return False
+    if not is_distributed() or not any(map(hasattr, parameters, repeat("_fsdp_flattened"))):
+        return False
+    managed = [each for each in parameters if hasattr(each, "_fsdp_flattened")]
+    if getattr(managed[0], "_is_flat_param", False):
+        return any(hasattr(each, "_full_param_padded") for each in managed)
+    # With use_orig_params a shard is flat, and a parameter that is whole keeps its shape.
+    return torch.distributed.get_world_size() > 1 and all(each.dim() == 1 for each in managed)
+
+
+def check_scaler(scaler: GradScaler) -> None:
+    """Raises unless the functions below understand ``scaler``."""
+    if not isinstance(scaler, GradScaler):
+        raise TypeError(f"`scaler` must be a torch.amp.GradScaler, not {type(scaler).__name__}")
+    if not scaler.is_enabled():
+        return
+    try:
+        fresh = scaler._per_optimizer_states.default_factory()  # type: ignore[attr-defined]
+        stages = grad_scaler.OptState
+        understood = (
+            fresh == {"stage": stages.READY, "found_inf_per_device": {}}
+            and {"UNSCALED", "STEPPED"} <= set(stages.__members__)
+            and (scaler._scale is None or isinstance(scaler._scale, Tensor))
+        )
+    except (AttributeError, TypeError):
+        understood = False
+    if not understood:
+        raise RuntimeError(
+            f"fastclip does not know the private state of GradScaler in torch {torch.__version__}. "
+            "Upgrade fastclip, or call scaler.unscale_(optimizer) yourself and pass no `scaler`."
+        )
+
+
+def loss_scale(scaler: GradScaler, optimizer: object) -> Tensor:
+    """The scale to divide out. Raises where the scaler's own ``unscale_`` would."""
+    if scaler._scale is None:
+        raise RuntimeError(
+            "the scaler has not scaled anything yet: call scaler.scale(loss).backward() first"
+        )
+    state = scaler._per_optimizer_states.get(id(optimizer))
+    if state is not None and state["stage"] is grad_scaler.OptState.UNSCALED:
+        raise RuntimeError(
+            "unscale_() has already been called on this optimizer since the last update(). "
+            "Clipper.clip_() unscales too: call it once, and give its result to step()."
+        )
+    if state is not None and state["stage"] is grad_scaler.OptState.STEPPED:
+        raise RuntimeError("unscale_() is being called after step(). Call scaler.update() first.")
+    return scaler._scale
+
+
+def mark_unscaled(scaler: GradScaler, optimizer: object, found_inf: Tensor) -> None:
+    """``found_inf`` is float32, and the scaler's from now on: ``update`` adds to it in place."""
+    scaler._per_optimizer_states[id(optimizer)] = {
+        "stage": grad_scaler.OptState.UNSCALED,
+        "found_inf_per_device": {found_inf.device: found_inf},
+    }
+
+
+def check_unscaled(scaler: GradScaler, optimizer: object) -> None:
+    state = scaler._per_optimizer_states.get(id(optimizer))
+    if state is not None and state["stage"] is grad_scaler.OptState.STEPPED:
+        raise RuntimeError("step() has already been called since the last update().")
+    if state is None or state["stage"] is not grad_scaler.OptState.UNSCALED:
+        raise RuntimeError("`result` is from before the last scaler.update(): call clip_() again")
+
+
+def mark_stepped(scaler: GradScaler, optimizer: object) -> None:
+    scaler._per_optimizer_states[id(optimizer)]["stage"] = grad_scaler.OptState.STEPPED
+
+
+def found_in_unscaling(scaler: GradScaler, optimizers: list[Any]) -> Tensor | None:
+    """None if the scaler has unscaled for none of them. Else it does the rest, and gives their
+    ``found_inf``."""
+    states = scaler._per_optimizer_states
+
+    def is_unscaled(optimizer: object) -> bool:
+        state = states.get(id(optimizer))
+        return state is not None and state["stage"] is grad_scaler.OptState.UNSCALED
+
+    if not any(map(is_unscaled, optimizers)) or scaler._scale is None:
+        return None
+    found_inf = torch.zeros_like(scaler._scale)
+    for optimizer in optimizers:
+        if not is_unscaled(optimizer):
+            scaler.unscale_(optimizer)
+        for each in states[id(optimizer)]["found_inf_per_device"].values():
+            found_inf += each.to(found_inf.device).reshape(())
+    return found_inf

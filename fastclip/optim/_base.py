@@ -1,0 +1,268 @@
+"""The step and the saved state that our optimizers share."""
+
+import json
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+from torch.compiler import is_dynamo_compiling
+from torch.optim import Optimizer
+from torch.optim.optimizer import ParamsT
+
+from fastclip import _torch
+from fastclip._arguments import is_dtensor
+from fastclip._backends.batch import KERNEL_ORDERS, Findings, Report, Request
+from fastclip._backends.choice import kernels_for
+from fastclip._backends.reference_update import MASTER, Row, Rule
+from fastclip._coalesce import coalesce_
+from fastclip._format import check_format
+from fastclip._lists.updates import Updates
+from fastclip._native import C
+from fastclip._policy import Limit, Policy, names_in
+from fastclip._result import ClipResult, result_of
+from fastclip._skips import Named
+from fastclip.optim._state import loaded, mended
+
+if TYPE_CHECKING:
+    from torch.distributed import ProcessGroup
+
+_FORMAT_VERSION = 1
+# A plain value in the first group is the only state of a whole optimizer that survives
+# torch.distributed.checkpoint, and only if the live group has the key too.
+_KEY = "fastclip"
+_FLAGS = ("foreach", "fused", "capturable", "differentiable")
+
+
+class ClippingOptimizer(Optimizer):
+    """Comes before one of torch's classes, whose arguments and groups it takes."""
+
+    _lent: Policy | None = None
+    """A Clipper's policy, during the step that the Clipper asked for."""
+    _findings: Findings | None = None
+    _is_checked = False
+    grad_scale: Tensor | None
+    found_inf: Tensor | int
+
+    def __init__(
+        self,
+        params: ParamsT,
+        *args: Any,
+        max_norm: Limit = None,
+        norm_type: float | str = 2.0,
+        clip_value: float | None = None,
+        skip_above: Limit = None,
+        max_skips: int | None = None,
+        process_group: "ProcessGroup | None" = None,
+        master_weights: bool = False,
+        **kwargs: Any,
+    ) -> None:
+        self._policy = Policy(max_norm, norm_type, clip_value, skip_above, max_skips, process_group)
+        self._rule = Rule(not isinstance(self, torch.optim.SGD), bool(master_weights))
+        super().__init__(params, *args, **kwargs)
+        self.max_norm = max_norm
+        if master_weights:
+            self._step_supports_amp_scaling = True
+        if self._policy.measures:
+            self._policy.check(self._parameters())
+
+    @property
+    def max_norm(self) -> Limit:
+        """The limit. It may be assigned between steps; a new threshold starts a new history."""
+        return self._policy.max_norm
+
+    @max_norm.setter
+    def max_norm(self, max_norm: Limit) -> None:
+        if max_norm is not None and not isinstance(max_norm, Tensor) and max_norm == 0:
+            raise ValueError("max_norm=0 would zero every gradient: pass None for no limit")
+        if self.defaults["differentiable"] and (
+            max_norm is not None or self._policy.has_others or self._rule.master_weights
+        ):
+            raise ValueError("differentiable=True goes with none of fastclip's options")
+        self._policy.set_max_norm(max_norm)
+        self._reserve_key()
+
+    def _reserve_key(self) -> None:
+        if self._policy.measures:
+            self.param_groups[0][_KEY] = None
+        else:
+            self.param_groups[0].pop(_KEY, None)
+
+    @property
+    def last_clip(self) -> ClipResult | None:
+        """What the last step found. None before it, or if nothing is measured."""
+        if self._findings is None:
+            return None
+        self._findings = Report(*self._findings)
+        return result_of(self._findings)
+
+    @property
+    def skipped_steps(self) -> Tensor:
+        """A 0-d count of the steps that this optimizer has skipped."""
+        return self._policy.skipped_steps()
+
+    def add_param_group(self, param_group: dict[str, Any]) -> None:
+        policy = self._policy
+        # ZeroRedundancyOptimizer copies the constructor's arguments into each group.
+        if (
+            isinstance(param_group, dict)
+            and "max_norm" in param_group
+            and (policy.process_group is None or param_group["max_norm"] is not policy.max_norm)
+        ):
+            raise ValueError(
+                "`max_norm` is for the norm of all groups together, and cannot be given to one. "
+                "Use an optimizer for each limit. Under ZeroRedundancyOptimizer, bind "
+                "`process_group` to the class with functools.partial."
+            )
+        super().add_param_group(param_group)
+        self._is_checked = False
+
+    def _parameters(self) -> list[Tensor]:
+        return [parameter for group in self.param_groups for parameter in group["params"]]
+
+    def _named(self) -> Named:
+        return names_in(self)
+
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        """Measures the gradients, then unscales, clips and updates in one pass, or skips.
+
+        Args:
+            closure: runs first, so the gradients that it computes are those that are clipped.
+        """
+        if is_dynamo_compiling():  # The kernels are already the fused form.
+            return torch.compiler.disable(ClippingOptimizer.step)(self, closure)
+        if self.defaults["differentiable"]:
+            theirs: Any = super().step.__func__  # type: ignore[attr-defined]
+            step = theirs if getattr(theirs, "hooked", False) else self.profile_hook_step(theirs)
+            return step(self, closure)
+        if not _torch.is_observed(self):
+            return self._step(closure)
+        return _observed_step(self) if closure is None else _observed_step(self, closure=closure)
+
+    # Keeps torch from wrapping it for hooks and the profiler, which takes as long as a small step.
+    step.hooked = True  # type: ignore[attr-defined]
+
+    def _step(self, closure: Callable[[], Any] | None = None) -> Any:
+        loss = None
+        if closure is not None:
+            with torch.enable_grad():
+                loss = closure()
+        own, policy = self.__dict__, self._lent or self._policy
+        scale, found_inf = own.get("grad_scale"), own.get("found_inf")
+        if not isinstance(found_inf, Tensor):  # A scaler that saw no gradient gives the number 0.
+            found_inf = None
+        measures = policy.measures or policy is self._lent
+
+        is_local = policy.process_group is None and policy.request.order in KERNEL_ORDERS
+        tensors = kernels = None
+        if self._is_checked and (is_local or not measures):
+            tensors = C.direct_updates(self.param_groups, self.state, self._rule)
+            kernels = None if tensors is None else kernels_for(tensors)
+        if tensors is None or kernels is None:
+            self._findings = self._step_by_rows(policy if measures else None, scale, found_inf)
+        elif measures:
+            self._findings = policy.run(kernels(tensors), scale, found_inf)
+        else:
+            self._findings = None
+            kernels(tensors).transform(Request(scale=scale, found_inf=found_inf))
+        if policy.measures and policy is not self._lent:
+            policy.skips.watch(self._named, scale)
+        return loss
+
+    def _rows(self) -> list[Row]:
+        rows: dict[int, Row] = {}
+        for group in self.param_groups:
+            for weight in group["params"]:
+                if (grad := weight.grad) is None or id(weight) in rows:
+                    continue
+                if is_dtensor(grad) and grad.placements != weight.placements:
+                    grad = grad.redistribute(placements=weight.placements)
+                rows[id(weight)] = Row(group, weight, grad, self.state.get(weight) or {})
+        return list(rows.values())
+
+    @torch.no_grad()
+    def _step_by_rows(
+        self, policy: Policy | None, scale: Tensor | None, found_inf: Tensor | None
+    ) -> Findings | None:
+        """The step in its general form, which also makes the state."""
+        rows = self._rows()
+        updates = Updates(rows, self._rule)
+        coalesce_([rows[i].grad for i in updates.rest])
+        mends = [(rows[i], new) for i in updates.rest if (new := mended(rows[i], self._rule))]
+        parameters, batch = self._parameters(), None
+        if policy is not None:
+            batch = policy.batch(parameters, policy.usage._replace(writes=False, widens=True))
+        created = [row.weight for row, _ in mends if not row.state]
+        for row, new in mends:
+            row.state.update(new)
+            self.state[row.weight] = row.state
+        if mends:
+            updates = Updates(rows, self._rule)
+
+        findings: Findings | None = None
+        if policy is None:
+            updates(Request(scale=scale, found_inf=found_inf))
+        elif batch is None:
+            findings = policy.nothing(parameters)
+        else:
+            findings = Report(*policy.run(batch, scale, found_inf, updates))
+            found_inf = findings.skipped
+        # On a device a skipped first step leaves state that is as good as none, and is not read.
+        if created and found_inf is not None and found_inf.is_cpu and found_inf:
+            for weight in created:
+                del self.state[weight]
+        self._is_checked = True
+        return findings
+
+    def state_dict(self) -> dict[str, Any]:
+        """torch's, with the histories and the skip counts as one string in the first group."""
+        state = super().state_dict()
+        if self._policy.measures:
+            saved = {"format_version": _FORMAT_VERSION, **self._policy.save()}
+            state["param_groups"][0][_KEY] = json.dumps(saved, default=Tensor.tolist)
+        return state
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Loads our state or torch's. The options stay those of the constructor."""
+        flags = [{key: g[key] for key in _FLAGS if key in g} for g in self.param_groups]
+        seen: list[Any] = []
+
+        def check(_: Optimizer, saved: dict[str, Any]) -> None:
+            text = saved["param_groups"][0].get(_KEY) if saved["param_groups"] else None
+            state = {} if text is None else json.loads(text)
+            if text is not None:
+                check_format(state, "optimizer", "skips", _FORMAT_VERSION)
+            seen[:] = saved, self._policy.loader(state)
+
+        def finish(_: Optimizer) -> None:
+            saved, load = seen
+            load()
+            keys = [key for group in saved["param_groups"] for key in group["params"]]
+            for key, weight in zip(keys, self._parameters(), strict=True):
+                if saved["state"].get(key):
+                    self.state[weight].pop(MASTER, None)
+                    self.state[weight].update(loaded(saved["state"][key], weight, self._rule))
+            for group, own in zip(self.param_groups, flags, strict=True):
+                group.update(own)
+            self._reserve_key()
+
+        # As hooks, these run after the user's have rewritten the state, and before they see it.
+        with (
+            self.register_load_state_dict_pre_hook(check),
+            self.register_load_state_dict_post_hook(finish, prepend=True),
+        ):
+            super().load_state_dict(state_dict)
+
+    def __getstate__(self) -> dict[str, Any]:
+        own = ("_policy", "_step_supports_amp_scaling")
+        state = super().__getstate__() | {key: vars(self)[key] for key in own if key in vars(self)}
+        return state | {"_master_weights": self._rule.master_weights}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        state = dict(state)
+        if "_master_weights" in state:  # torch's load_state_dict comes here too, without it.
+            self._rule = Rule(not isinstance(self, torch.optim.SGD), state.pop("_master_weights"))
+        super().__setstate__(state)
+
+
+_observed_step: Any = Optimizer.profile_hook_step(ClippingOptimizer._step)

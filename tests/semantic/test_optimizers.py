@@ -1,0 +1,219 @@
+"""fastclip.optim against torch's clip and unfused optimizers in float64."""
+
+from math import inf, nan
+
+import pytest
+import torch
+from torch import nn
+
+import fastclip
+from tests.oracle import (
+    NONFINITE,
+    assert_norm,
+    assert_same,
+    norm64,
+    plant,
+    random_lists,
+    scaler_at,
+    wide,
+)
+
+HALVES = [torch.bfloat16, torch.float16]
+MASTER = "master_weight"
+
+
+def random_options(rng, name):
+    options = {
+        "lr": rng.choice([0.01, 0.3]),
+        "weight_decay": rng.choice([0, 0.1]),
+        "maximize": rng.random() < 0.3,
+    }
+    if name != "SGD":
+        betas = rng.choice([(0.9, 0.999), (0.0, 0.5)])
+        return options | {"betas": betas, "eps": 0.01, "amsgrad": rng.random() < 0.4}
+    momentum = [{}, {"momentum": 0.9}, {"momentum": 0.8, "dampening": 0.3}]
+    return options | rng.choice([*momentum, {"momentum": 0.9, "nesterov": True}])
+
+
+def assert_near(actual, expected, dtype):
+    """float32 or float64 arithmetic on numbers of order one, and one rounding to store them."""
+    slack = 1e-12 if dtype == torch.float64 else 3e-6
+    rtol = slack + torch.finfo(actual.dtype).eps / 2
+    torch.testing.assert_close(wide(actual), wide(expected), rtol=rtol, atol=slack)
+
+
+def step_and_compare(ours, name, factor=1.0, clip_value=inf, scale=1.0):
+    """Steps `ours`, and torch's optimizer from the same state. A factor of None is a skip."""
+    twins, groups = {}, []
+    for group in ours.param_groups:
+        for weight in group["params"]:
+            twin = twins[weight] = nn.Parameter(
+                wide(ours.state.get(weight, {}).get(MASTER, weight))
+            )
+            if weight.grad is not None and factor is not None:
+                twin.grad = wide(weight.grad) / scale
+                twin.grad = twin.grad.clamp(-clip_value, clip_value) * factor
+        options = {"params": [twins[each] for each in group["params"]], "lr": float(group["lr"])}
+        groups.append(group | options | {"fused": False, "foreach": False, "capturable": False})
+    theirs = getattr(torch.optim, name)(groups)
+    for weight, state in ours.state.items():
+        if state.get("step", 1) > 0:
+            theirs.state[twins[weight]] = {k: wide(v) for k, v in state.items() if k != MASTER}
+    theirs.step()
+    ours.step()
+    return twins, theirs
+
+
+def compare(ours, twins, theirs, precision):
+    for weight, twin in twins.items():
+        state = ours.state.get(weight, {})
+        assert_near(weight, twin, precision)
+        if MASTER in state:
+            assert_near(state[MASTER], twin, precision)
+            assert_same(weight.detach(), state[MASTER].to(weight.dtype))
+        for key, value in theirs.state[twin].items():
+            if key != "step" or isinstance(ours, torch.optim.Adam):
+                assert_near(state[key], value, precision)
+
+
+@pytest.mark.parametrize("name", ["Adam", "AdamW", "SGD"])
+def test_random_steps(target, name):
+    for rng, tensors in random_lists(target, 21):
+        weights = [nn.Parameter(each) for each in tensors]
+        # Guard cells lie around each weight, and between the elements of some.
+        bases = [(each._base, each._base.clone(), each) for each in tensors]
+        split = rng.randint(0, len(weights))
+        groups = [
+            {"params": part, **random_options(rng, name)}
+            for part in (weights[:split], weights[split:])
+        ]
+        groups[1]["lr"] = rng.choice([0.1, torch.tensor(0.125, device=target.device)])
+        measures, masters = rng.random() < 0.8, rng.random() < 0.5
+        order, max_norm = rng.choice([2.0, 2.0, 1.0, inf, 3.0]), rng.choice([0.5, 1e6])
+        clip_value = rng.choice([inf, inf, 0.3]) if measures else inf
+        policy = {"max_norm": max_norm, "norm_type": order, "clip_value": clip_value}
+        ours = getattr(fastclip.optim, name)(
+            groups, master_weights=masters, **(policy if measures else {})
+        )
+        skips = 0
+        for _ in range(4):
+            for weight in weights:
+                dtype = weight.dtype
+                if masters and dtype in HALVES and rng.random() < 0.3:
+                    dtype, weight.grad_dtype = torch.float32, None
+                layout = rng.choice([torch.preserve_format] * 4 + [torch.contiguous_format])
+                grad = torch.randn_like(weight, dtype=dtype, memory_format=layout)
+                weight.grad = grad if rng.random() < 0.85 else None
+            grads = [each.grad for each in weights if each.grad is not None]
+            skip = measures and rng.random() < 0.2 and plant(rng, grads, rng.choice(NONFINITE))
+            clamped = [wide(grad).clamp(-clip_value, clip_value) for grad in grads]
+            total = norm64(clamped, order) if grads else 0.0
+            factor = min(max_norm / (total + 1e-6), 1) if measures else 1
+            twins, theirs = step_and_compare(ours, name, None if skip else factor, clip_value)
+            exact = all(each.dtype == torch.float64 for each in weights)
+            compare(ours, twins, theirs, torch.float64 if exact else torch.float32)
+            skips += skip
+            assert ours.skipped_steps == skips
+            if not measures:
+                assert ours.last_clip is None
+            elif not skip:
+                assert_norm(ours.last_clip.total_norm, total)
+        for base, before, view in bases:
+            before.as_strided(view.shape, view.stride(), view.storage_offset()).copy_(view)
+            assert_same(base, before)
+
+
+def one(values, target, dtype=torch.float32):
+    return nn.Parameter(torch.tensor(values, dtype=dtype, device=target.device))
+
+
+def test_every_element_of_a_16_bit_tensor_moves(target):
+    weight = one([0.0] * 70, target, torch.bfloat16)
+    optimizer = fastclip.optim.SGD([weight], 1.0, fused=True)
+    weight.grad = torch.ones_like(weight)
+    for _ in range(2):
+        optimizer.step()
+    assert weight.tolist() == [-2] * 70
+
+
+@pytest.mark.parametrize("dampening", [0.0, 0.5])
+def test_momentum_starts_after_a_first_step_that_overflows(target, dampening):
+    weight = one([0.0], target)
+    optimizer = fastclip.optim.SGD([weight], 0.25, 0.9, dampening, max_norm=10.0)
+    for value in (inf, 1.0):
+        weight.grad = torch.full_like(weight, value)
+        optimizer.step()
+    assert weight.item() == -0.25
+
+
+def test_master_weights_keep_a_decay_that_bfloat16_loses(target):
+    steps = 1000 if target.max_numel > 10**6 else 30
+    weight = one([1.0], target, torch.bfloat16)
+    optimizer = fastclip.optim.AdamW([weight], 1e-3, weight_decay=0.1, master_weights=True)
+    weight.grad = torch.zeros_like(weight)
+    for _ in range(steps):
+        optimizer.step()
+    expected = torch.tensor((1 - 1e-4) ** steps)
+    assert optimizer.state[weight][MASTER].item() == pytest.approx(expected.item(), abs=2e-5)
+    assert weight.item() == expected.bfloat16().item() < 1
+
+
+@pytest.mark.parametrize("dtype", HALVES, ids=str)
+def test_whatever_overwrites_a_weight_is_what_the_next_step_starts_from(target, dtype):
+    weight = one([1.0, 1.0], target, dtype)
+    optimizer = fastclip.optim.SGD([weight], 2**-14, master_weights=True)
+    weight.grad = torch.ones_like(weight)
+    optimizer.step()
+    weight.data[0] = 3
+    optimizer.step()
+    assert optimizer.state[weight][MASTER].tolist() == [3 - 2**-14, 1 - 2**-13]
+
+
+@pytest.mark.parametrize("max_norm", [1.0, 1e-9])
+def test_the_largest_loss_scale(target, max_norm):
+    weight, scaler = one([0.0, 0.0], target), scaler_at(2.0**127, target.device)
+    optimizer = fastclip.optim.SGD([weight], 1.0, max_norm=max_norm, fused=True)
+    true = torch.tensor([3e-9, 4e-9], dtype=torch.float64)
+    for _ in range(2):
+        weight.grad = (true * 2.0**127).float().to(target.device)
+        scaler.step(optimizer)
+        scaler.update()
+    expected = -2 * true * min(max_norm / (5e-9 + 1e-6), 1)
+    torch.testing.assert_close(wide(weight), expected, rtol=3e-7, atol=0)
+
+
+@pytest.mark.parametrize("options", [{}, {"max_norm": 1.0}], ids=str)
+def test_a_scalers_own_finding_skips_the_step(target, options):
+    weight, scaler = one([0.0, 0.0], target), scaler_at(4.0, target.device)
+    optimizer = fastclip.optim.Adam([weight], 1.0, fused=True, **options)
+    for values in ([nan, 1], [3, 4], [inf, 1]):
+        weight.grad = torch.tensor(values, device=target.device).float()
+        scaler.unscale_(optimizer)
+        weight.grad.nan_to_num_(0, 0, 0)
+        scaler.step(optimizer)
+        scaler.update()
+    torch.testing.assert_close(weight.tolist(), [-1.0, -1.0], rtol=1e-6, atol=0)
+    assert optimizer.state[weight]["step"] == 1
+
+
+def test_a_backward_pass_through_an_older_graph_raises(target):
+    weight = one([1.0], target)
+    optimizer = fastclip.optim.Adam([weight], max_norm=1.0)
+    for _ in range(2):
+        loss = weight.square().sum()
+        loss.backward(retain_graph=True)
+        optimizer.step()
+        with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+            loss.backward()
+
+
+def test_weights_and_gradients_that_share_memory(target):
+    memory, grad = (torch.ones(4, device=target.device) for _ in range(2))
+    weights = [nn.Parameter(memory), nn.Parameter(memory[2:]), one([1.0] * 4, target)]
+    optimizer = fastclip.optim.SGD(weights, 1.0, max_norm=0.25, norm_type=inf)
+    for _ in range(2):
+        for weight in weights:
+            weight.grad = grad[: len(weight)]
+        optimizer.step()
+    torch.testing.assert_close(memory.tolist(), [0.5, 0.5, 0.0, 0.0], rtol=0, atol=2e-6)
+    torch.testing.assert_close(weights[2].tolist(), [0.5] * 4, rtol=0, atol=2e-6)
