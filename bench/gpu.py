@@ -22,16 +22,19 @@ from bench.timing import Timing
 from bench.workloads import WORKLOADS, Shape
 
 Call = Callable[[], object]
+Workloads = dict[str, list[Shape]]
 DEVICE = "cuda"
 
 
-def _llama_7b(width: int = 4096, hidden: int = 11008, words: int = 32000) -> list[Shape]:
+def llama_7b(
+    layers: int = 32, width: int = 4096, hidden: int = 11008, words: int = 32000
+) -> list[Shape]:
     attention, norm = [(width, width)] * 4, (width,)
     layer = [*attention, (hidden, width), (hidden, width), (width, hidden), norm, norm]
-    return [(words, width), *layer * 32, norm, (words, width)]
+    return [(words, width), *layer * layers, norm, (words, width)]
 
 
-SHAPES = WORKLOADS | {"7b": _llama_7b()}
+SHAPES: Workloads = WORKLOADS | {"7b": llama_7b()}
 
 
 class Stopwatch:
@@ -75,20 +78,36 @@ class Stopwatch:
         return 2 * source.nbytes / self.race({"copy": copy}, lambda: None, 10)["copy"][2].median
 
 
-def contenders(parameters: list[torch.Tensor], max_norm: float) -> dict[str, Call]:
-    def forced(backend: str) -> None:
-        with fastclip.use_backend(backend):
-            fastclip.clip_grad_norm_(parameters, max_norm)
+def forced(name: str, call: Call) -> dict[str, Call]:
+    """``call`` on Triton, if that is not the back end which it takes anyway."""
 
+    def on_triton() -> None:
+        with fastclip.use_backend("triton"):
+            call()
+
+    backends = fastclip.info()["backends"]
+    return {name: on_triton} if backends["cuda"] == backends["triton"] == "available" else {}
+
+
+def compared(timings: dict[str, list[Timing]], moved: int, bandwidth: float) -> Iterator[list[str]]:
+    """A row for each contender, against the faster of torch's. ``moved`` is in bytes."""
+    theirs = [each for each in timings if each.startswith("torch")]
+    baseline, *slower = sorted(theirs, key=lambda each: timings[each][0].median)
+    for contender, times in timings.items():
+        if contender not in slower:
+            ratio, speed = timings[baseline][0].median / times[0].median, moved / times[2].median
+            shares = f"{ratio:.2f}", f"{speed / 1e9:.0f}", f"{speed / bandwidth:.0%}"
+            yield [contender, *map(str, times), *shares]
+
+
+def contenders(parameters: list[torch.Tensor], max_norm: float) -> dict[str, Call]:
     theirs = partial(torch.nn.utils.clip_grad_norm_, parameters, max_norm)
     calls: dict[str, Call] = {
         "torch": partial(theirs, foreach=True),
         "torch, foreach=False": partial(theirs, foreach=False),
         "fastclip": partial(fastclip.clip_grad_norm_, parameters, max_norm),
     }
-    backends = fastclip.info()["backends"]
-    if backends["cuda"] == backends["triton"] == "available":
-        calls["fastclip, triton"] = partial(forced, "triton")
+    calls |= forced("fastclip, triton", calls["fastclip"])
     if importlib.util.find_spec("amp_C"):
         apex = importlib.import_module("apex.contrib.clip_grad")
         calls["apex"] = partial(apex.clip_grad_norm_, parameters, max_norm)
@@ -142,26 +161,18 @@ def rows(
         cases.append(("loss scale", clipper_contenders(parameters, norm / 4), 3))
     for case, calls, passes in cases:
         timings = stopwatch.race(calls, partial(torch._foreach_copy_, grads, saved), rounds)
-        theirs = [each for each in timings if each.startswith("torch")]
-        baseline, *slower = sorted(theirs, key=lambda each: timings[each][0].median)
-        for each in slower:
-            del timings[each]
-        for contender, times in timings.items():
-            speed = passes * size / times[2].median
-            yield [
-                *(workload, case, contender, *map(str, times)),
-                f"{timings[baseline][0].median / times[0].median:.2f}",
-                *(f"{speed / 1e9:.0f}", f"{speed / bandwidth:.0%}"),
-            ]
+        yield from ([workload, case, *row] for row in compared(timings, passes * size, bandwidth))
 
 
-def main(arguments: list[str] | None = None) -> None:
+def report(
+    description: str | None, shapes: Workloads, rows: Callable[..., Iterator[list[str]]]
+) -> None:
     parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+        description=description, formatter_class=argparse.RawDescriptionHelpFormatter
     )
-    parser.add_argument("--workloads", nargs="+", choices=list(SHAPES), default=list(SHAPES))
+    parser.add_argument("--workloads", nargs="+", choices=list(shapes), default=list(shapes))
     parser.add_argument("--rounds", type=int, default=9, help="timed calls of each contender")
-    options = parser.parse_args(arguments)
+    options = parser.parse_args()
     if options.rounds < 2:
         parser.error("--rounds must be 2 or more")
     if not torch.cuda.is_available():
@@ -187,4 +198,4 @@ def main(arguments: list[str] | None = None) -> None:
 
 
 if __name__ == "__main__":
-    main()
+    report(__doc__, SHAPES, rows)

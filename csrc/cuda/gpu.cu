@@ -41,6 +41,7 @@ class Launcher final : public Gpu {
           "opening the GPU");
     check(cudaDriverGetVersion(&driver), "reading the driver's version");
     max_blocks_ = multiprocessors * kBlocksPerMultiprocessor;
+    max_update_blocks_ = multiprocessors * kUpdateBlocksPerMultiprocessor;
     large_tables_ = driver >= kLargeParametersSince;
   }
 
@@ -181,8 +182,8 @@ class Launcher final : public Gpu {
       table.fill(entries, updates, done);
       auto* kernel = update_kernel<false, Filled>;
       if (updates.groups[0].adam) kernel = update_kernel<true, Filled>;
-      launch(kernel, blocks_for(table.chunks()), stream, table, decision, publishes && done == 0,
-             counts ? counts + done : nullptr);
+      launch(kernel, std::min(table.chunks(), max_update_blocks_), stream, table, decision,
+             publishes && done == 0, counts ? counts + done : nullptr);
       done += table.count;
     };
     while (done < entries.size()) {
@@ -199,7 +200,7 @@ class Launcher final : public Gpu {
   }
 
   int index_;
-  uint32_t max_blocks_;
+  uint32_t max_blocks_, max_update_blocks_;
   bool large_tables_;
 };
 

@@ -72,7 +72,7 @@ __device__ __forceinline__ double follow(const Threshold& threshold, double norm
 }
 
 // The norms are `given`, or else those of the decision's partials.
-__global__ void __launch_bounds__(kThreads)
+__global__ void __launch_bounds__(kThreads, 1)
     judge_kernel(const Decision __grid_constant__ decision,
                  const Thresholds __grid_constant__ thresholds, const Norms* given) {
   const Request& request = decision.request;

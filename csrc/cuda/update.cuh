@@ -7,6 +7,8 @@ namespace fastclip::cuda {
 
 // Elements. A thread has four or five 16-byte loads in flight at each turn, of one or two.
 constexpr int kUpdateChunk = 2048;
+// Adam needs more than the 64 registers that four blocks would leave a thread.
+constexpr int kUpdateBlocksPerMultiprocessor = 3;
 
 // Like Table, for gradients and their slots. The step counts are not here: see Count.
 template <int kCapacity, int kGroups>
@@ -149,7 +151,7 @@ struct Stepper {
 
 // `counts` has an item for each tensor of the table, or is null if none counts its steps.
 template <bool kAdam, class Table>
-__global__ void __launch_bounds__(kThreads, kBlocksPerMultiprocessor)
+__global__ void __launch_bounds__(kThreads, kUpdateBlocksPerMultiprocessor)
     update_kernel(const Table __grid_constant__ table, const Decision __grid_constant__ decision,
                   bool publishes, const Count* counts) {
   __shared__ double scaling[3];

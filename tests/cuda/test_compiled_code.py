@@ -49,6 +49,18 @@ def test_the_transform_moves_16_bytes_on_its_wider_side(compiled):
         assert accesses(ptx, "st", 8) == narrowing
 
 
+def test_the_update_moves_16_bytes_of_each_wider_tensor(compiled):
+    """Of eight mixes of dtypes, four have master weights, and two of those a float32 gradient."""
+    moments = {"Lb0": 1, "Lb1": 3}
+    for name, ptx in compiled[0].items():
+        if "update_kernel" in name:
+            state = 8 * moments[re.search("update_kernelI(Lb.)", name)[1]] + 4
+            assert accesses(ptx, "ld", 16) == state + 4 + 6
+            assert accesses(ptx, "st", 16) == state + 4
+            assert (accesses(ptx, "ld", 8), accesses(ptx, "st", 8)) == (4 + 2, 4)
+    assert len(named(compiled[0], "update_kernel")) == 4
+
+
 def test_nothing_is_spilled_or_copied_to_local_memory(compiled):
     kernels, report = compiled
     clean = "0 bytes stack frame, 0 bytes spill stores, 0 bytes spill loads"
@@ -62,6 +74,6 @@ def test_the_arithmetic_is_exact_and_ordered(compiled):
         # The assembler may fuse a multiply and an add unless they name their rounding.
         assert not re.search(r"\b(mul|add|sub)\.f(32|64)|\.approx|\.ftz|div\.full", ptx)
         assert not re.search(r"\b(atom|red)\.", ptx)
-    for ptx in named(kernels, "transform_kernel") + named(kernels, "publish_kernel"):
+    for ptx in named(kernels, "transform_kernel") + named(kernels, "judge_kernel"):
         assert "mul.rn.f32" in ptx
         assert not re.search(r"\b(fma|mad)\.rn", ptx)

@@ -11,6 +11,7 @@ from fastclip._backends.batch import DTYPES, Report, Request
 from fastclip._backends.reference import TorchBatch
 from tests.batches import make_batch
 from tests.oracle import parameters_for
+from tests.semantic.test_optimizers import compare, step_and_compare
 
 CHUNK_BYTES = 16384
 SMALL_TABLE, LARGE_TABLE = 128, 1024
@@ -187,3 +188,38 @@ def test_a_copy_is_made_even_if_nothing_is_clipped(device):
     make_batch([plain, half], outs=[plain, master]).run(Request())
     assert_same(master, half.float().cpu())
     assert_same(plain, before)
+
+
+UPDATE_CHUNK = 2048
+STEPS = [(dtype, dtype, False) for dtype in DTYPES]
+STEPS += [(half, grad, True) for half in HALVES for grad in (half, torch.float32)]
+
+
+@pytest.mark.parametrize("name", ["Adam", "SGD"])
+@pytest.mark.parametrize(("dtype", "grad_dtype", "masters"), STEPS, ids=str)
+def test_updates_around_a_chunk_in_exact_allocations(device, dtype, grad_dtype, masters, name):
+    """Each weight starts on a vector or one element past it, and ends where its memory does."""
+    lengths = [
+        0,
+        1,
+        7,
+        8,
+        9,
+        UPDATE_CHUNK - 1,
+        UPDATE_CHUNK,
+        UPDATE_CHUNK + 1,
+        2 * UPDATE_CHUNK + 8,
+    ]
+    weights = [
+        torch.nn.Parameter(torch.randn(offset + n).to(device, dtype)[offset:])
+        for offset, n in itertools.product((0, 1), lengths)
+    ]
+    options = {"amsgrad": True, "eps": 0.01} if name == "Adam" else {"momentum": 0.9}
+    kind = getattr(fastclip.optim, name)
+    optimizer = kind(weights, 0.1, max_norm=inf, master_weights=masters, **options)
+    for _ in range(2):
+        for weight in weights:
+            weight.grad_dtype = grad_dtype
+            weight.grad = torch.randn_like(weight, dtype=grad_dtype)
+        precision = torch.promote_types(dtype, torch.float32)
+        compare(optimizer, *step_and_compare(optimizer, name), precision)

@@ -6,6 +6,7 @@ from unittest import mock
 
 import pytest
 import torch
+from torch.profiler import ProfilerActivity, profile
 
 import fastclip
 from fastclip._backends import cuda, self_check, triton
@@ -39,3 +40,13 @@ def never_waiting():
     finally:
         torch.cuda.set_sync_debug_mode("default")
     assert not asleep.query(), "the host waited for the GPU"
+
+
+def kernels_of(call):
+    call()
+    torch.cuda.synchronize()
+    with profile(activities=[ProfilerActivity.CUDA]) as trace:
+        call()
+        torch.cuda.synchronize()
+    names = [event.name for event in trace.events() if event.device_type.name == "CUDA"]
+    return [name for name in names if not name.startswith("Memcpy")]

@@ -5,10 +5,9 @@ from math import inf
 
 import pytest
 import torch
-from torch.profiler import ProfilerActivity, profile
 
 import fastclip
-from tests.gpu.hardware import never_waiting
+from tests.gpu.hardware import kernels_of, never_waiting
 from tests.oracle import (
     REALS,
     assert_norm,
@@ -36,16 +35,6 @@ def assert_clipped(grads, before, norm, max_norm):
     assert_norm(norm, total)
     for grad, old in zip(grads, before, strict=True):
         assert_rounded(grad, wide(old) * min(max_norm / (total + 1e-6), 1))
-
-
-def kernels_of(call):
-    call()
-    torch.cuda.synchronize()
-    with profile(activities=[ProfilerActivity.CUDA]) as trace:
-        call()
-        torch.cuda.synchronize()
-    names = [event.name for event in trace.events() if event.device_type.name == "CUDA"]
-    return [name for name in names if not name.startswith("Memcpy")]
 
 
 @pytest.mark.parametrize("count", [6, 1000])
