@@ -4,15 +4,17 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import threading
 from collections.abc import Iterator
 from typing import Any, NoReturn
 
 import torch
 from torch import nn
-from torch.nn.modules.batchnorm import _BatchNorm
+
+from fastclip.per_sample import _private
 
 
-def _refuse(name: str, *_: object) -> NoReturn:
+def _refuse(name: str) -> NoReturn:
     raise ValueError(
         f"{name} normalises by batch statistics, which ties each sample's gradient to the other "
         "samples; call .eval() on a batch norm that tracks running statistics, or use LayerNorm or "
@@ -20,20 +22,27 @@ def _refuse(name: str, *_: object) -> NoReturn:
     )
 
 
-def _label(name: str, module: nn.Module) -> str:
+def _refuse_in_thread(thread: int, name: str, *_: object) -> None:
+    if threading.get_ident() == thread:
+        _refuse(name)
+
+
+def label(name: str, module: nn.Module) -> str:
     return f"module '{name or 'model'}' ({getattr(module, 'original_name', type(module).__name__)})"
 
 
 @contextlib.contextmanager
-def guard(model: nn.Module) -> Iterator[None]:
+def guard(model: nn.Module | None) -> Iterator[None]:
     """Raise when such a module is called, before it counts the batch or moves its statistics."""
     with contextlib.ExitStack() as hooks:
-        for name, module in model.named_modules():
+        for name, module in model.named_modules() if model is not None else ():
             if isinstance(module, torch.jit.ScriptModule):  # takes no hooks, and hides its calls
                 if "BatchNorm" in module.original_name and _uses_batch(module):
-                    _refuse(_label(name, module))
-            elif isinstance(module, _BatchNorm) and _uses_batch(module):
-                refuse = functools.partial(_refuse, _label(name, module))
+                    _refuse(label(name, module))
+            elif isinstance(module, _private.BatchNorm) and _uses_batch(module):
+                refuse = functools.partial(
+                    _refuse_in_thread, threading.get_ident(), label(name, module)
+                )
                 hooks.enter_context(module.register_forward_pre_hook(refuse))
         yield
 
@@ -42,12 +51,12 @@ def _uses_batch(module: nn.Module) -> bool:
     return module.training or getattr(module, "running_mean", None) is None
 
 
-def check_call(model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+def check_call(model: nn.Module | None, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
     """Raise for a call of ``F.batch_norm`` or ``torch.batch_norm`` with ``training`` true."""
     if not (args[5] if len(args) > 5 else kwargs.get("training")):
         return
     passed = {id(value) for value in (*args, *kwargs.values())}
-    for name, module in model.named_modules():
+    for name, module in model.named_modules() if model is not None else ():
         if any(id(own) in passed for own in (*module.parameters(False), *module.buffers(False))):
-            _refuse(_label(name, module))
+            _refuse(label(name, module))
     _refuse("a call of batch_norm(training=True) in fn")

@@ -17,9 +17,26 @@ from fastclip._backends.batch import widest
 from fastclip.per_sample import _precision
 from fastclip.per_sample._gram import SCRATCH, Term, add_terms, plain_term
 
+# Squares of a sample's uses are summed in float64 once they exceed the result this many times.
+_MAX_CANCELLATION = 8.0
+
+
+def row_ranges(rows: int, elements: int, like: Tensor) -> list[slice]:
+    """Ranges of rows whose temporaries, of ``elements`` a row, stay small.
+
+    On the CPU they stay in cache. Elsewhere they are larger, since each range costs launches.
+    """
+    step = max(1, (SCRATCH // 4 if like.is_cpu else 8 * SCRATCH) // max(1, elements))
+    return [slice(start, start + step) for start in range(0, rows, step)]
+
+
+def where_weighted(tensor: Tensor, weights: Tensor) -> Tensor:
+    """``tensor`` with zeros in the rows whose weight is zero."""
+    return tensor.masked_fill((weights == 0).view(-1, *[1] * (tensor.dim() - 1)), 0)
+
 
 class Block(abc.ABC):
-    """The (N, size) gradients of one parameter."""
+    """The (N, size) gradients of one parameter. N counts H's rows here, and a row is a sample."""
 
     form: str  # how print(jac) describes it
 
@@ -36,6 +53,10 @@ class Block(abc.ABC):
 
     @abc.abstractmethod
     def rmatvec(self, weights: Tensor) -> Tensor: ...
+
+    @abc.abstractmethod
+    def masked_rmatvec(self, weights: Tensor) -> Tensor:
+        """``rmatvec``, at the cost of a copy, with zero times infinity taken as zero."""
 
     @abc.abstractmethod
     def squared_norms(self, dtype: torch.dtype) -> Tensor: ...
@@ -71,7 +92,7 @@ class Stored(Block):
 
     def _slabs(self, dtype: torch.dtype) -> Iterator[Tensor]:
         """Ranges of columns, so that no conversion or square doubles the memory held."""
-        width = max(256, SCRATCH // self.values.shape[0])
+        width = max(256, SCRATCH // 2 // max(1, len(self.values)))
         return (slab.to(dtype) for slab in self.values.split(width, 1))
 
     def matvec(self, vector: Tensor) -> Tensor:
@@ -88,8 +109,13 @@ class Stored(Block):
             return weights @ self.values
         return torch.cat([weights @ slab for slab in self._slabs(weights.dtype)])
 
+    def masked_rmatvec(self, weights: Tensor) -> Tensor:
+        slabs = self._slabs(weights.dtype)
+        return torch.cat([weights @ where_weighted(slab, weights) for slab in slabs])
+
     def squared_norms(self, dtype: torch.dtype) -> Tensor:
-        return torch.stack([slab.square().sum(1) for slab in self._slabs(dtype)]).sum(0)
+        norms = [torch.linalg.vector_norm(slab, dim=1) for slab in self._slabs(dtype)]
+        return torch.stack(norms).square().sum(0)
 
     def diag(self, dtype: torch.dtype) -> Tensor:
         return torch.cat([slab.square().sum(0) for slab in self._slabs(dtype)])
@@ -116,19 +142,19 @@ class Lookups(Block):
 
     form = "factored: rows looked up"
 
-    def __init__(self, index: Tensor, values: Tensor, height: int) -> None:
-        self.count, self.height = index.shape[0], height
-        owner = torch.arange(self.count, device=index.device).unsqueeze(1)
-        keys, order = (index * self.count + owner).flatten().sort(stable=True)
+    def __init__(
+        self, count: int, height: int, samples: Tensor, rows: Tensor, values: Tensor
+    ) -> None:
+        """Takes entries in any order. ``samples`` is broadcast to ``rows``."""
+        self.count, self.height = count, height
+        keys, order = (rows * count + samples).flatten().sort(stable=True)
         slots = (keys.diff(prepend=keys[:1]) != 0).cumsum(0)
-        entries = values.flatten(0, 1)
+        entries = values.flatten(0, -2)
         destinations = torch.empty_like(slots).scatter_(0, order, slots)
-        self.values = entries.new_zeros(entries.shape).index_add_(0, destinations, entries)
-        keys = torch.full_like(keys, height * self.count - 1).scatter_(0, slots, keys)
-        if _precision.may_look(keys) and keys.numel():
-            used = int(slots[-1]) + 1
-            keys, self.values = keys[:used], self.values[:used]
-        self.rows, self.samples = keys // self.count, keys % self.count
+        used = int(slots[-1]) + 1 if _precision.may_look(keys) and len(keys) else len(keys)
+        self.values = entries.new_zeros(used, entries.shape[1]).index_add_(0, destinations, entries)
+        keys = keys[-1:].repeat(used).scatter_(0, slots, keys)
+        self.rows, self.samples = keys // count, keys % count
 
     def tensors(self) -> list[Tensor]:
         return [self.values, self.rows, self.samples]
@@ -158,6 +184,14 @@ class Lookups(Block):
 
     def rmatvec(self, weights: Tensor) -> Tensor:
         return self._by_row(self.values.to(weights.dtype) * weights[self.samples].unsqueeze(1))
+
+    def weighted_entries(self, weights: Tensor) -> Tensor:
+        """Each entry times its sample's weight, and zero where that is zero."""
+        own = weights[self.samples]
+        return where_weighted(self.values.to(weights.dtype) * own.unsqueeze(1), own)
+
+    def masked_rmatvec(self, weights: Tensor) -> Tensor:
+        return self._by_row(self.weighted_entries(weights))
 
     def squared_norms(self, dtype: torch.dtype) -> Tensor:
         return self._by_sample(self.values.to(dtype).square())
@@ -199,6 +233,8 @@ class Factored(Block):
     A table that is both looked up and multiplied by, as in a tied language model, adds ``lookups``.
     """
 
+    groups = 1  # only a convolution has more
+
     def __init__(self, left: Tensor, right: Tensor, lookups: Lookups | None = None) -> None:
         self.left, self.right, self.lookups = left, right, lookups
         self.count, self.tokens, self.height = left.shape
@@ -216,47 +252,91 @@ class Factored(Block):
             self.left[rows], self.right[rows], self.lookups and self.lookups.select(rows)
         )
 
+    def sides(self, rows: slice) -> tuple[Tensor, Tensor]:
+        """``left`` and ``right`` of some of H's rows, as the one group of a grouped layer."""
+        return self.left[None, rows], self.right[None, rows]
+
+    def matrix_rows(self, start: int, stop: int, dtype: torch.dtype) -> Tensor:
+        """The gradients of some rows of the matrix, (N, rows, columns)."""
+        slab = self.left[:, :, start:stop].to(dtype).mT @ self.right.to(dtype)
+        if self.lookups is not None:
+            self.lookups.add_rows(slab, start)
+        return slab
+
     def _slabs(self, dtype: torch.dtype) -> Iterator[Tensor]:
         """The gradients themselves, (N, size), a few rows of the matrix at a time."""
-        right = self.right.to(dtype)
-        step = max(1, SCRATCH // max(1, self.count * self.width))
-        for start in range(0, self.height, step):
-            slab = self.left[:, :, start : start + step].to(dtype).mT @ right
-            if self.lookups is not None:
-                self.lookups.add_rows(slab, start)
-            yield slab.flatten(1)
+        converted = Factored(self.left, self.right.to(dtype), self.lookups)
+        for rows in row_ranges(self.height, self.count * self.width // 2, self.left):
+            yield converted.matrix_rows(rows.start, rows.stop, dtype).flatten(1)
+
+    def _ranges(self) -> list[slice]:
+        """Rows to take at once: enough that reading the whole matrix for each range is cheap."""
+        if self.tokens == 1:
+            return [slice(None)]
+        size = min(self.height + self.width, SCRATCH // 2048)
+        return row_ranges(self.count, self.tokens * size, self.left)
 
     def matvec(self, vector: Tensor) -> Tensor:
-        left, right = self.left.to(vector.dtype), self.right.to(vector.dtype)
-        matrix = vector.view(self.height, self.width)
-        if self.height <= self.width:  # the narrower side is the one that is materialised
-            total = (right @ matrix.T).mul_(left).sum((1, 2))
-        else:
-            total = (left @ matrix).mul_(right).sum((1, 2))
+        matrix, total = vector.view(self.height, self.width), vector.new_empty(self.count)
+        for rows in self._ranges():
+            left, right = self.left[rows].to(vector.dtype), self.right[rows].to(vector.dtype)
+            if self.height <= self.width:  # the narrower side is the one that is materialised
+                total[rows] = (right @ matrix.T).mul_(left).sum((1, 2))
+            else:
+                total[rows] = (left @ matrix).mul_(right).sum((1, 2))
         return total if self.lookups is None else total + self.lookups.matvec(vector)
 
     def rmatvec(self, weights: Tensor) -> Tensor:
-        left, right = self.left.to(weights.dtype), self.right.to(weights.dtype)
-        if self.height <= self.width:
-            left = left * weights.view(-1, 1, 1)
+        if self.lookups is None:
+            total = weights.new_zeros(self.height, self.width)
         else:
-            right = right * weights.view(-1, 1, 1)
-        total = (left.flatten(0, 1).T @ right.flatten(0, 1)).flatten()
-        return total if self.lookups is None else total + self.lookups.rmatvec(weights)
+            total = self.lookups.rmatvec(weights).view(self.height, self.width)
+        for rows in self._ranges():
+            left, right = self.left[rows].to(weights.dtype), self.right[rows].to(weights.dtype)
+            if self.height <= self.width:
+                left = left * weights[rows, None, None]
+            else:
+                right = right * weights[rows, None, None]
+            total.addmm_(left.flatten(0, 1).T, right.flatten(0, 1))
+        return total.flatten()
 
-    def _token_products(self, dtype: torch.dtype) -> Tensor:
-        """(N, T, T): the inner products between each sample's own outer products."""
-        left, right = self.left.to(dtype), self.right.to(dtype)
-        return (left @ left.mT) * (right @ right.mT)
+    def masked_rmatvec(self, weights: Tensor) -> Tensor:
+        masked = Factored(where_weighted(self.left, weights), where_weighted(self.right, weights))
+        total = masked.rmatvec(weights)
+        return total if self.lookups is None else total + self.lookups.masked_rmatvec(weights)
 
     def squared_norms(self, dtype: torch.dtype) -> Tensor:
         if self._rank_one:
             left = torch.linalg.vector_norm(self.left, dim=(1, 2), dtype=dtype)
             return (left * torch.linalg.vector_norm(self.right, dim=(1, 2), dtype=dtype)).square()
-        if self.lookups is None:  # the uses can cancel, and squares lose twice the digits
-            products = self._token_products(widest(self.left.device))
-            return products.sum((1, 2)).clamp_min(0).to(dtype)
-        return torch.stack([slab.square().sum(1) for slab in self._slabs(dtype)]).sum(0)
+        size = self.tokens * max(self.height, self.width, self.tokens)
+        ranges = row_ranges(self.count, size, self.left)
+        if not _precision.may_look(self.left):  # where each range would take every lookup
+            ranges = ranges if self.lookups is None else [slice(None)]
+        return torch.cat([self.select(rows)._careful_squares().to(dtype) for rows in ranges])
+
+    def _careful_squares(self) -> Tensor:
+        """The uses can cancel, and squares lose twice the digits: those are taken in float64."""
+        if _precision.may_look(self.left):
+            total, apart = self._squares(_precision.working(self.left.dtype, self.left.device))
+            if ((apart <= _MAX_CANCELLATION * total) & (total > 1e-15) & (total < 1e30)).all():
+                return total
+        return self._squares(widest(self.left.device))[0].clamp_min(0)
+
+    def _squares(self, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+        """Each sample's squared norm, and what it would be if its uses were orthogonal."""
+        left, right = self.left.to(dtype), self.right.to(dtype)
+        products = (left @ left.mT).mul_(right @ right.mT)
+        total, apart = products.sum((1, 2)), products.diagonal(0, 1, 2).sum(1)
+        if (lookups := self.lookups) is not None:
+            own = lookups.squared_norms(dtype)
+            total, apart = total + own, apart + own
+            for here in row_ranges(len(lookups.rows), self.tokens * self.width, left):
+                samples = lookups.samples[here]
+                mixed = (right[samples] @ lookups.values[here, :, None].to(dtype)).squeeze(2)
+                mixed *= left[samples, :, lookups.rows[here]]
+                total.index_add_(0, samples, mixed.sum(1), alpha=2)
+        return total, apart
 
     def diag(self, dtype: torch.dtype) -> Tensor:
         if self._rank_one:
@@ -281,7 +361,7 @@ class Factored(Block):
                 add_terms(gram, [plain_term(slab)])
             return
         wide = widest(gram.device)
-        if gram.dtype != wide and self._may_cancel():
+        if gram.dtype != wide and self.may_cancel():
             share = torch.zeros_like(gram, dtype=wide)
             self.add_gram(share)
             gram += share
@@ -289,25 +369,24 @@ class Factored(Block):
         add_terms(gram, [Term(self.left, self.right, 0.0)])
         if self.lookups is not None:
             self.lookups.add_gram(gram)
-            self._add_mixed_pairs(gram, self.lookups)
+            mixed = self.times_lookups(self.lookups, gram.dtype)
+            gram.add_(mixed).add_(mixed.T)
 
-    def _may_cancel(self) -> bool:
+    def may_cancel(self) -> bool:
         """Whether some sample's uses nearly undo each other, as in ``f(x) - f(x + step)``."""
         if self.tokens == 1:
             return False
         if not _precision.may_look(self.left):
             return True
-        products = self._token_products(self.left.dtype)
-        return bool((products.diagonal(0, 1, 2).sum(1) > 8 * products.sum((1, 2))).any())
+        total, apart = Factored(self.left, self.right)._squares(self.left.dtype)
+        return bool((apart > _MAX_CANCELLATION * total).any())
 
-    def _add_mixed_pairs(self, gram: Tensor, lookups: Lookups) -> None:
-        """Add the products between one sample's lookups and another's outer products."""
-        right = self.right.to(gram.dtype)
-        mixed = torch.zeros_like(gram)
-        step = max(1, SCRATCH // (self.count * self.tokens))
-        for start in range(0, len(lookups.rows), step):
-            here = slice(start, start + step)
-            tile = right @ lookups.values[here].to(gram.dtype).T
+    def times_lookups(self, lookups: Lookups, dtype: torch.dtype) -> Tensor:
+        """The products of each sample's outer products with each sample of ``lookups``."""
+        right = self.right.to(dtype)
+        mixed = right.new_zeros(self.count, lookups.count)
+        for here in row_ranges(len(lookups.rows), self.count * self.tokens, right):
+            tile = right @ lookups.values[here].to(dtype).T
             tile *= self.left.index_select(2, lookups.rows[here])
             mixed.index_add_(1, lookups.samples[here], tile.sum(1))
-        gram.add_(mixed).add_(mixed.T)
+        return mixed

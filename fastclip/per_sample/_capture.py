@@ -1,51 +1,79 @@
-"""``jacobian``: one vmapped pass where that is exact, and a loop over samples where it is not."""
+"""``jacobian``: vmapped passes where those are exact, and a loop over samples where not."""
 
 from __future__ import annotations
 
 import contextlib
+import re
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable
 from typing import Any, cast
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from fastclip._flat import refuse_dtensor
-from fastclip.per_sample import _batch_norm, _memory
+from fastclip.per_sample import _batch_norm, _private
+from fastclip.per_sample._branches import SamplesDisagree
+from fastclip.per_sample._derivatives import DerivativeTaken
 from fastclip.per_sample._eager import in_compiled_code, run_compiled_code_eagerly
 from fastclip.per_sample._jacobian import Jacobian
-from fastclip.per_sample._matrix import LinearLayer, Matrix
-from fastclip.per_sample._parts import (
-    Outer,
-    Part,
-    Whole,
-    condense,
-    needs_sum,
-    stack_samples,
-    to_block,
-)
+from fastclip.per_sample._join import Joiner
+from fastclip.per_sample._passes import Pass, matrix_without_rows
 from fastclip.per_sample._precision import plain_algebra
-from fastclip.per_sample._recorder import Recorder, summarize
-from fastclip.per_sample._tape import Tape
-from fastclip.per_sample._uses import Uses, is_batched
+from fastclip.per_sample._problem import Model, Problem, Samples
+from fastclip.per_sample._recorder import summarize
+from fastclip.per_sample._state import ModelState
+from fastclip.per_sample._trees import map_tensors, named_tensors
+
+# From what stopped vmap, to a way of writing fn that it can run.
+_FAST_SPELLINGS = {
+    r"PackedSequence": "Pad the sequences and mask the outputs instead",
+    r"may have escaped|checkpoint": (
+        "If it uses activation checkpointing, switch that off, and bound the memory with chunk_size"
+    ),
+    r"\.item\(\)|control flow|branches|dynamic shape": (
+        "Compute on the tensor instead, with torch.where or a mask"
+    ),
+    r"setup_context|vmap staticmethod": (
+        "Give the Function a setup_context and generate_vmap_rule = True"
+    ),
+    r"autograd\.grad|backward\(\)|requires_grad_\(\)|_dual": (
+        "Take derivatives with torch.func (grad, jacrev, jvp, hessian), and freeze a parameter by "
+        "assigning to its requires_grad"
+    ),
+    r"as_strided": "Use unfold, expand or indexing instead",
+    r"inplace arithmetic|match the broadcast shape": (
+        "Build the tensor out of place, or start it from the sample's new_zeros"
+    ),
+}
 
 
-def jacobian(fn: Callable[..., Tensor], model: nn.Module, *batch: Tensor) -> Jacobian:
+def jacobian(
+    fn: Callable[..., Any],
+    model: Model,
+    *batch: Any,
+    has_aux: bool = False,
+    chunk_size: int | None = None,
+) -> Jacobian:
     """Take the gradient of ``fn`` for each sample, with respect to the parameters of ``model``.
 
-    The results are those of one backward pass a sample. Linear layers and embedding tables are kept
-    as factors; other parameters are stored whole. A model that ``vmap`` cannot run goes through a
-    loop over the samples, with a warning that says why. No ``.grad`` is touched.
+    The results are those of one backward pass a sample. Linear, recurrent and convolutional layers
+    and embedding tables are kept as factors where that is smaller; other parameters are stored
+    whole. A model that ``vmap`` cannot run goes through a loop over the samples, with a warning
+    that says why. No ``.grad`` is touched. If ``fn`` changes a module's state, it runs once more,
+    on the whole batch, so that the model ends as after one ordinary forward pass.
 
     Args:
-        fn: Takes one sample of each tensor in ``batch``, as a batch of one, calls ``model`` in any
-            way, and returns one element. Means over the batch would see only that sample.
-        model: The module whose trainable parameters are the columns of H, flattened in
-            ``model.parameters()`` order.
-        *batch: Tensors with N samples along dimension 0.
+        fn: Takes one sample of each item of ``batch``, as a batch of one, calls ``model`` in any
+            way, and returns K elements, each of which gets a row. Means over the batch would see
+            only that sample.
+        model: A module, or an iterable of parameters. The trainable ones are the columns of H,
+            flattened in that order.
+        *batch: Tensors with N samples along dimension 0, or dicts, lists or tuples of them.
+        has_aux: ``fn`` returns ``(output, aux)``, where ``aux`` is a tensor or a container of them.
+        chunk_size: How many samples to run at once, which bounds the activations held.
 
     Returns:
-        The N x P matrix H, as a :class:`Jacobian`.
+        The N K x P matrix H, as a :class:`Jacobian`.
 
     Raises:
         ValueError: If ``fn`` uses no trainable parameter, or batch norm on batch statistics.
@@ -56,259 +84,182 @@ def jacobian(fn: Callable[..., Tensor], model: nn.Module, *batch: Tensor) -> Jac
         >>> jac.backward((1.0 / jac.norms()).clamp(max=1.0) / len(inputs))
     """
     if in_compiled_code():
-        return cast(Jacobian, torch.compiler.disable(jacobian)(fn, model, *batch))
-    capture = _Capture(fn, model, batch)
-    with (
-        torch.inference_mode(False),
-        torch.enable_grad(),
-        run_compiled_code_eagerly(),
-        _batch_norm.guard(model),
-    ):
-        try:
-            return capture.vmapped()
-        except torch.OutOfMemoryError:
-            raise
-        except Exception as error:  # a fault of fn's own comes back in the loop, undisguised
-            reason = summarize(error)
-        for parameter in capture.parameters:  # fn may have been cut short with some frozen
-            parameter.requires_grad = True
-        jac = capture.looped()
-    warnings.warn(
-        f"jacobian fell back to a loop over the {capture.samples} samples, which is exact but "
-        f"slow, because vmap could not run fn: {reason}",
-        stacklevel=2,
-    )
+        eager = torch.compiler.disable(jacobian)
+        return cast(Jacobian, eager(fn, model, *batch, has_aux=has_aux, chunk_size=chunk_size))
+    capture = _Capture(Problem(fn, model, batch, has_aux=has_aux, chunk_size=chunk_size))
+    with torch.inference_mode(False), torch.enable_grad(), run_compiled_code_eagerly():
+        jac = capture.run()
+    for message in capture.warnings:
+        warnings.warn(message, stacklevel=2)
     return jac
 
 
-def _one_element(output: object) -> Tensor:
-    if not isinstance(output, Tensor):
-        raise TypeError(f"fn must return a tensor of one element, not {type(output).__name__}")
-    if output.numel() != 1 or output.is_complex():
-        raise ValueError(
-            "fn must return one real element for a batch of one sample, but returned "
-            f"{output.dtype} of shape {tuple(output.shape)}; sum over the other dimensions"
-        )
-    return output.reshape(())
+class _Results:
+    """Gathers the passes of one call."""
 
+    def __init__(self, problem: Problem) -> None:
+        self._problem = problem
+        self._joiner: Joiner | None = None
+        self.strays: dict[int, Tensor] = {}
 
-@contextlib.contextmanager
-def _grads_set_aside(parameters: Sequence[Tensor]) -> Iterator[None]:
-    kept = [parameter.grad for parameter in parameters]
-    try:
-        for parameter in parameters:
-            parameter.grad = None
-        yield
-    finally:
-        for parameter, grad in zip(parameters, kept, strict=True):
-            parameter.grad = grad
-
-
-@contextlib.contextmanager
-def _attributes_kept_usable(model: nn.Module) -> Iterator[None]:
-    """Put back what a module replaced with one of vmap's tensors, which are dead outside it."""
-    tables = [t for m in model.modules() for t in (vars(m), m._buffers) if isinstance(t, dict)]
-    before = [table.copy() for table in tables]
-    try:
-        yield
-    finally:
-        for table, old in zip(tables, before, strict=True):
-            for name in [name for name, value in table.items() if value is not old.get(name)]:
-                if isinstance(value := table[name], Tensor) and is_batched(value):
-                    table[name] = old.get(name)
-                    if name not in old:
-                        del table[name]
-
-
-class _Capture:
-    """The checked arguments of one ``jacobian`` call, and the two ways to run it."""
-
-    def __init__(self, fn: Callable[..., Tensor], model: nn.Module, batch: Sequence[Tensor]):
-        if not isinstance(model, nn.Module):
-            raise TypeError(
-                f"model must be an nn.Module, not {type(model).__name__}; the call is "
-                "jacobian(fn, model, *batch), and nn.ParameterList can hold loose parameters"
-            )
-        if not callable(fn):
-            raise TypeError(f"fn must be callable, not {type(fn).__name__}")
-        if torch._C._are_functorch_transforms_active():
-            raise RuntimeError("jacobian cannot run inside vmap or grad; call it outside them")
-        named = {name: p for name, p in model.named_parameters() if p.requires_grad}
-        if not named:
-            raise ValueError("model has no trainable parameters; unfreeze those to differentiate")
-        for name, parameter in named.items():
-            refuse_dtensor(parameter, f"parameter '{name}'")
-            if nn.parameter.is_lazy(parameter):
-                raise ValueError(f"parameter '{name}' is not initialised; run the model once first")
-            if parameter.is_complex() or parameter.layout != torch.strided:
-                raise TypeError(
-                    f"parameter '{name}' is {parameter.dtype} with layout {parameter.layout}; "
-                    "jacobian takes real, dense parameters"
-                )
-        self.fn, self.model, self.batch = fn, model, batch
-        self.names = list(named)
-        self.parameters: list[Tensor] = list(named.values())
-        self.positions = {id(p): position for position, p in enumerate(self.parameters)}
-        self.samples = self._count_samples()
-        self.device = self.parameters[0].device
-        double = any(parameter.dtype == torch.float64 for parameter in self.parameters)
-        self.dtype = torch.float64 if double else torch.float32
-
-    def _count_samples(self) -> int:
-        for i, tensor in enumerate(self.batch):
-            if not isinstance(tensor, Tensor):
-                raise TypeError(
-                    f"batch[{i}] must be a tensor, not {type(tensor).__name__}; pass each tensor "
-                    "as an argument of its own, and let fn close over anything else"
-                )
-            if tensor.grad_fn is not None and (used := self._reached(Tape().survey(tensor).leaves)):
-                raise ValueError(
-                    f"batch[{i}] was computed from parameter '{self.names[used[0]]}'; detach it if "
-                    "it is data, or compute it inside fn if its gradient should count"
-                )
-        shapes = [tuple(tensor.shape) for tensor in self.batch]
-        sizes = {shape[0] if shape else 0 for shape in shapes}
-        if len(sizes) != 1 or 0 in sizes:
+    def add(self, done: Pass, samples: Samples) -> None:
+        problem, outputs = self._problem, done.output.shape[1]
+        values = (done.output.detach(), done.aux)
+        shapes = {path: tuple(t.shape[1:]) for path, t in named_tensors(values, "result")}
+        if self._joiner is None:
+            if len(done.output) < problem.samples or outputs > 1:
+                done.check_memory()
+            self._shapes = shapes
+            self._joiner = Joiner(problem.samples, problem.samples * outputs)
+            self._values = map_tensors(lambda t: t.new_empty(problem.samples, *t.shape[1:]), values)
+        elif shapes != self._shapes:
             raise ValueError(
-                "batch must be one or more tensors with the same number of samples, at least one, "
-                f"along dimension 0, but has shapes {shapes}"
+                "fn must return the same number of elements for every sample, and an aux of the "
+                f"same shapes, but returned {self._shapes} and {shapes}; pad them"
             )
-        return sizes.pop()
+        wholes = dict(named_tensors(self._values, "result"))
+        for path, piece in named_tensors(values, "result"):
+            wholes[path][samples] = piece.to(wholes[path])
+        self.strays.update({id(stray): stray for stray in done.strays})
+        for k, matrix in enumerate(done.matrices()):
+            if isinstance(samples, slice):
+                rows: Samples = slice(samples.start * outputs + k, samples.stop * outputs, outputs)
+            else:
+                rows = samples * outputs + k
+            with plain_algebra(problem.device):
+                self._joiner.add(matrix, rows)
 
-    def _reached(self, leaves: Sequence[Tensor]) -> list[int]:
-        trainable = [id(leaf) for leaf in leaves if leaf.requires_grad]
-        return sorted(self.positions[key] for key in trainable if key in self.positions)
-
-    def _condense(self, found: Sequence[tuple[int, Part]]) -> list[list[Part]]:
-        """Each parameter's parts, merged, in the dtype and on the device of the algebra."""
-        parts: list[list[Part]] = [[] for _ in self.parameters]
-        for position, part in found:
-            if self.parameters[position].requires_grad:  # backward skips one that is left frozen
-                parts[position].append(type(part)(*map(self._place, part)))
-        summed = {
-            name: _memory.stored_bytes(parameter)
-            for own, name, parameter in zip(parts, self.names, self.parameters, strict=True)
-            if needs_sum(own, parameter.shape)
-        }
-        _memory.require_copies(self.device, self.samples, summed)
-        with plain_algebra(self.device):
-            return [
-                condense(own, parameter.shape, name in summed)
-                for own, name, parameter in zip(parts, self.names, self.parameters, strict=True)
-            ]
-
-    def _place(self, field: Any) -> Any:
-        if not isinstance(field, Tensor):
-            return field
-        return field.to(self.device, self.dtype if field.is_floating_point() else None).contiguous()
-
-    def vmapped(self) -> Jacobian:
-        tapes, hooked = [], set()
-
-        def run(*sample: Tensor) -> Tensor:
-            uses = Uses(self.names, self.parameters, self.samples)
-            tapes.append(uses.tape)
-            with Recorder(self.model, uses) as recorder:
-                output = self.fn(*sample)
-            if recorder.failure is not None:  # a single sample might not have taken that branch
-                raise NotImplementedError(f"it caught an error: {recorder.failure}")
-            hooked.update(uses.hooked())
-            return _one_element(output)
-
-        # Copies, because fn may write to its arguments, and may have to run again in the loop.
-        batch = [tensor.detach().unsqueeze(1).clone() for tensor in self.batch]
-        # A fused TorchScript kernel cannot take vmap's tensors.
-        unfused = torch.jit.optimized_execution(False)  # type: ignore[attr-defined]
-        with _attributes_kept_usable(self.model), unfused:
-            output = torch.vmap(run, randomness="different")(*batch)
-        (tape,) = tapes
-        if unseen := self._reached(tape.survey(output).leaves):
-            raise NotImplementedError(
-                f"parameter '{self.names[unseen[0]]}' is used out of its sight (in TorchScript, an "
-                "autograd.Function or a derivative, or through a tensor made before the call)"
-            )
-        # A graph made before the call can be part of this one, and must outlive it.
-        found, _ = tape.backward(output, [], retain_graph=True)
-        if hooked and (used := hooked.intersection(position for position, _ in found)):
-            raise NotImplementedError(f"parameter '{self.names[min(used)]}' has a gradient hook")
-        output = output.detach().clone()
-        del tape, tapes[0], batch
-        return self._finish(output, self._condense(found))
-
-    def looped(self) -> Jacobian:
-        outputs, by_sample = [], []
-        stored: dict[str, int] = {}
-        for i in range(self.samples):
-            sample = [tensor[i : i + 1].detach().clone() for tensor in self.batch]
-            uses = Uses(self.names, self.parameters, 1)
-            with Recorder(self.model, uses) as recorder:
-                output = self.fn(*sample)
-            output = _one_element(output)
-            outputs.append(output.detach().clone())
-            by_sample.append(self._condense(self._backward_one(uses, recorder, output)))
-            newly_stored = {
-                name: _memory.stored_bytes(parameter)
-                for name, parameter, parts in zip(
-                    self.names, self.parameters, by_sample[-1], strict=True
-                )
-                if name not in stored and parts and isinstance(parts[0], Whole)
-            }
-            if newly_stored:
-                stored |= newly_stored
-                _memory.require_copies(self.device, self.samples, stored)
-        found = [
-            (position, part)
-            for position, parts in enumerate(zip(*by_sample, strict=True))
-            for part in stack_samples(parts)
-        ]
-        return self._finish(torch.stack(outputs), self._condense(found))
-
-    def _backward_one(
-        self, uses: Uses, recorder: Recorder, output: Tensor
-    ) -> list[tuple[int, Part]]:
-        survey, hooked = uses.tape.survey(output), uses.hooked()
-        direct = sorted({*self._reached(survey.leaves), *hooked})
-        leaves = [self.parameters[position] for position in direct]
-        # A Function that runs layers without autograd (a reversible block) may add to their .grad
-        # in its backward, which runs only if something beneath it is asked for.
-        hidden = sorted(recorder.used_without_grad) if survey.has_function else []
-        if hidden:
-            leaves += [leaf for leaf in survey.leaves if id(leaf) not in self.positions]
-        with _grads_set_aside([self.parameters[position] for position in hidden]):
-            tapped, grads = uses.tape.backward(output, leaves, retain_graph=True)
-            added = [self.parameters[position].grad for position in hidden]
-        # The gradient of a parameter that was asked for directly includes its tapped uses.
-        found = [(position, part) for position, part in tapped if position not in direct]
-        for position, grad in (*zip(direct, grads, strict=False), *zip(hidden, added, strict=True)):
-            if grad is not None:
-                reason = (
-                    "hooked" if position in hooked else "not seen in a linear or embedding layer"
-                )
-                found.append((position, Whole(grad.to_dense().reshape(1, -1), reason)))
-        return found
-
-    def _finish(self, output: Tensor, parts: list[list[Part]]) -> Jacobian:
-        if not any(parts):
+    def finish(self) -> Jacobian:
+        assert self._joiner is not None
+        with plain_algebra(self._problem.device):
+            matrix = self._joiner.finish()
+        if not any(matrix.blocks):
             raise ValueError(
                 "the result of fn depends on no trainable parameter of model; check that fn calls "
                 "this model, outside no_grad() and without detaching"
             )
-        blocks = [to_block(*each) for each in zip(parts, self.parameters, strict=True)]
-        layers = []
-        for position, own in enumerate(parts):
-            if len(own) == 1 and isinstance(outer := own[0], Outer):
-                bias = parts[outer.bias] if outer.bias is not None else []
-                paired = any(isinstance(part, Whole) and part.weight == position for part in bias)
-                layers.append(
-                    LinearLayer(
-                        position,
-                        outer.bias if paired else None,
-                        outer.left,
-                        outer.right,
-                        outer.transposed,
-                    )
+        output, aux = self._values
+        return Jacobian(output.squeeze(1), matrix, aux)
+
+
+class _Capture:
+    """The ways to run one ``jacobian`` call. Every pass starts from the model's first state."""
+
+    def __init__(self, problem: Problem) -> None:
+        self.warnings: list[str] = []
+        self._problem, self._state = problem, ModelState()
+        self._tap_layers = True
+
+    def run(self) -> Jacobian:
+        problem = self._problem
+        with _batch_norm.guard(problem.module), self._state.watching(problem.module):
+            try:
+                if not problem.samples:
+                    return self._empty()
+                results = self._passes()
+            except BaseException:
+                self._state.restore()
+                raise
+        jac = results.finish()
+        self._move_state()
+        if results.strays:
+            shapes = [tuple(stray.shape) for stray in results.strays.values()]
+            self.warnings.append(
+                f"fn uses {len(shapes)} trainable parameter(s) outside model, with shapes "
+                f"{shapes[:5]}, which get no columns in H; pass them too, or freeze them"
+            )
+        return jac
+
+    def _passes(self) -> _Results:
+        problem = self._problem
+        if _private.missing:
+            reason = f"this torch has no {_private.missing[0]}, which the fast path needs"
+        else:
+            try:
+                return self._vmapped()
+            except Exception as error:  # a fault of fn's own comes back in the loop, undisguised
+                if isinstance(error, torch.OutOfMemoryError) and self._tap_layers:
+                    raise
+                reason = f"vmap could not run fn: {summarize(error)}"
+            self._state.restore()
+            problem.start_over()
+        results = _Results(problem)
+        for i in range(problem.samples):
+            sample = slice(i, i + 1)
+            arguments = problem.arguments(lambda tensor: tensor[sample])  # noqa: B023
+            results.add(Pass(problem, self._state).run_alone(arguments), sample)
+            self._state.restore()
+        advice = [text for pattern, text in _FAST_SPELLINGS.items() if re.search(pattern, reason)]
+        self.warnings.append(
+            f"jacobian fell back to a loop over the {problem.samples} samples, which is exact but "
+            f"slow, because {'. '.join([reason.rstrip('. '), *advice[:1]])}"
+        )
+        return results
+
+    def _vmapped(self) -> _Results:
+        problem, results = self._problem, _Results(self._problem)
+        total, step = problem.samples, problem.chunk_size or problem.samples
+        for start in range(0, total, step):
+            chunk = slice(start, min(start + step, total))
+            pending: list[Samples] = [chunk]
+            splits = 8 + step // 8  # with more, the loop is faster
+            while pending:
+                samples = pending.pop()
+                index = (
+                    torch.arange(start, chunk.stop, device="cpu") if samples is chunk else samples
                 )
-        sizes = [parameter.numel() for parameter in self.parameters]
-        shape = self.samples, self.samples, self.names, sizes
-        matrix = Matrix(*shape, blocks, self.dtype, self.device, self.parameters, layers)
-        return Jacobian(output, matrix)
+                assert isinstance(index, Tensor)
+                try:
+                    results.add(self._one_pass(samples, len(index)), samples)
+                except DerivativeTaken:
+                    self._tap_layers = False
+                    pending.append(samples)
+                    problem.start_over()
+                except SamplesDisagree as branch:
+                    if (splits := splits - 1) < 0:
+                        raise NotImplementedError("the samples take too many branches") from None
+                    pending += [index[branch.outcomes], index[~branch.outcomes]]
+                    problem.start_over()
+                self._state.restore()
+        return results
+
+    def _one_pass(self, samples: Samples, count: int) -> Pass:
+        fresh = Pass(self._problem, self._state)
+        return fresh.run_vmapped(samples, count, tap_layers=self._tap_layers)
+
+    def _empty(self) -> Jacobian:
+        """With no sample to show what ``fn`` returns and uses, one of zeros stands in."""
+        problem = self._problem
+        output = torch.empty(0, dtype=problem.dtype, device=problem.device)
+        aux, like = None, None
+        zeros = problem.arguments(lambda tensor: tensor.new_zeros(1, *tensor.shape[1:]))
+        with contextlib.suppress(Exception):  # zeros need not be a valid sample
+            done = Pass(problem, self._state).run_alone(zeros)
+            like = next(done.matrices())
+            output = done.output.detach()[:0].squeeze(1)
+            aux = map_tensors(lambda tensor: tensor[:0], done.aux)
+        self._state.restore()
+        return Jacobian(output, matrix_without_rows(problem, like), aux)
+
+    def _move_state(self) -> None:
+        """Leave the model as one ordinary forward pass on the batch would."""
+        problem, state = self._problem, self._state
+        if state.lost:
+            self.warnings.append(
+                f"{', '.join(state.lost)} writes to a tensor too large to put back, so it has "
+                "moved once for each pass of fn, which later samples may have seen; do that "
+                "outside fn"
+            )
+        if not state.moved:
+            return
+        try:
+            with torch.set_grad_enabled(problem.chunk_size is None):
+                problem.fn(*problem.arguments(lambda tensor: tensor))
+        except Exception as error:
+            state.restore()
+            problem.fn(*problem.arguments(lambda tensor: tensor[:1]))
+            self.warnings.append(
+                f"{', '.join(list(state.moved)[:3])} changes its state in a forward pass, and is "
+                "left as after the first sample alone, because fn fails on the whole batch: "
+                f"{summarize(error)}"
+            )

@@ -4,20 +4,39 @@ from __future__ import annotations
 
 import contextlib
 import sys
-from typing import Any
+import threading
+from collections.abc import Iterator
 
 import torch
+
+from fastclip.per_sample import _private
+
+# The stance is the whole process's: the first thread in sets it, and the last one out resets it.
+_lock = threading.Lock()
+_stance = contextlib.ExitStack()
+_holders = 0
 
 
 def in_compiled_code() -> bool:
     """Whether Dynamo is tracing the caller, or has given up on it and would trace its callees."""
-    return torch.compiler.is_dynamo_compiling() or bool(
-        torch._C._dynamo.eval_frame.get_eval_frame_callback()
-    )
+    return torch.compiler.is_dynamo_compiling() or bool(_private.compile_callback())
 
 
-def run_compiled_code_eagerly() -> contextlib.AbstractContextManager[Any]:
+@contextlib.contextmanager
+def run_compiled_code_eagerly() -> Iterator[None]:
     """Compiled code would hide its operations. Nothing is compiled until Dynamo is imported."""
-    if "torch._dynamo" in sys.modules:
-        return torch.compiler.set_stance("force_eager")
-    return contextlib.nullcontext()
+    global _holders
+    if "torch._dynamo" not in sys.modules:
+        yield
+        return
+    with _lock:
+        if not _holders:
+            _stance.enter_context(torch.compiler.set_stance("force_eager"))
+        _holders += 1
+    try:
+        yield
+    finally:
+        with _lock:
+            _holders -= 1
+            if not _holders:
+                _stance.close()

@@ -9,12 +9,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fastclip.per_sample._parts import Part, Rows, by_token
-from fastclip.per_sample._uses import Uses, is_dense
+from fastclip.per_sample import _private
+from fastclip.per_sample._parts import Lookup, Part, by_token
+from fastclip.per_sample._tracker import Tracker, is_dense
 
 
 def embedding(
-    uses: Uses,
+    tracker: Tracker,
     input: Tensor,
     weight: Tensor,
     padding_idx: int | None = None,
@@ -23,35 +24,40 @@ def embedding(
     scale_grad_by_freq: bool = False,
     sparse: bool = False,
 ) -> Tensor | None:
-    if max_norm is not None and uses.vmapped:  # each sample would see the others' rows rescaled
+    if max_norm is not None and tracker.vmapped:  # each sample would see the others' rows rescaled
         raise NotImplementedError("an embedding with max_norm rewrites its table")
-    known = uses.find_matrix(weight)
-    if known is None or known.transposed or input.numel() == 0:
-        if padding_idx is None or not uses.vmapped:
+    known = tracker.find_matrix(weight)
+    nested = tracker.inside_another_transform()
+    if known is None or known.transposed or input.numel() == 0 or nested:
+        if padding_idx is None or not tracker.vmapped:
             return None
         # vmap stacks per-sample tables, and would apply padding_idx to the first one alone.
-        table = uses.swap(weight, "embedding")
+        table = tracker.swap(weight, "embedding")
         found = F.embedding(input, table, None, max_norm, norm_type, scale_grad_by_freq)
         return found.where((input != padding_idx % len(weight)).unsqueeze(-1), found.detach())
-    index = uses.lower(input, "embedding")
+    index = tracker.lower(input, "embedding")
     result = F.embedding(index, weight, padding_idx, max_norm, norm_type, scale_grad_by_freq)
-    rows = index.reshape(uses.samples, -1).to(torch.int64, copy=True).contiguous()
+    rows = index.reshape(tracker.samples, -1).to(torch.int64, copy=True).contiguous()
+    place = tracker.place
+    if not sparse:
+        tracker.expect_factors(known.position, result.numel() // len(rows))
 
     def read(grad: Tensor) -> Iterator[tuple[int, Part]]:
         values = by_token(grad, len(rows), weight.shape[1])
+        values = values.to(torch.promote_types(values.dtype, torch.float32))
         if padding_idx is not None:
             values = values.masked_fill((rows == padding_idx % len(weight)).unsqueeze(2), 0)
         if scale_grad_by_freq:  # by the frequency within the sample
             ordered = rows.sort().values
             first = torch.searchsorted(ordered, rows)
             values = values / (torch.searchsorted(ordered, rows, right=True) - first).unsqueeze(2)
-        yield known.position, Rows(rows, values)
+        yield known.position, Lookup(place(rows), place(values), sparse)
 
-    return uses.lift(uses.tape.tap(result, (), read))
+    return tracker.lift(tracker.tape.tap(result, (), read))
 
 
 def raw_embedding(
-    uses: Uses,
+    tracker: Tracker,
     weight: Tensor,
     indices: Tensor,
     padding_idx: int = -1,
@@ -59,21 +65,21 @@ def raw_embedding(
     sparse: bool = False,
 ) -> Tensor | None:
     padding = padding_idx if 0 <= padding_idx < len(weight) else None
-    return embedding(uses, indices, weight, padding, scale_grad_by_freq=scale_grad_by_freq)
+    return embedding(tracker, indices, weight, padding, None, 2.0, scale_grad_by_freq, sparse)
 
 
-def _may_become_embedding(uses: Uses, table: Tensor) -> bool:
+def _may_become_embedding(tracker: Tracker, table: Tensor) -> bool:
     """Checkpointing runs the original operation again, and must find the same tensors saved."""
-    hooked = torch._C._autograd._top_saved_tensors_default_hooks(False) is not None
-    return uses.find_matrix(table) is not None and not hooked
+    hooked = _private.saved_tensor_hooks(False) is not None
+    return tracker.find_matrix(table) is not None and not hooked
 
 
 def _takes_all(index: object) -> bool:
     return index is Ellipsis or (isinstance(index, slice) and index == slice(None))
 
 
-def getitem(uses: Uses, table: Tensor, index: Any) -> Tensor | None:
-    if not _may_become_embedding(uses, table):
+def getitem(tracker: Tracker, table: Tensor, index: Any) -> Tensor | None:
+    if not _may_become_embedding(tracker, table):
         return None
     if type(index) is tuple and len(index) in (1, 2) and all(map(_takes_all, index[1:])):
         index = index[0]
@@ -85,17 +91,17 @@ def getitem(uses: Uses, table: Tensor, index: Any) -> Tensor | None:
     if not is_dense(index) or index.dtype not in (torch.int32, torch.int64):
         return None
     index = index.to(table.device)
-    return embedding(uses, torch.where(index < 0, index + len(table), index), table)
+    return embedding(tracker, torch.where(index < 0, index + len(table), index), table)
 
 
-def index_select(uses: Uses, input: Tensor, *others: Any, **options: Any) -> Tensor | None:
+def index_select(tracker: Tracker, input: Tensor, *others: Any, **options: Any) -> Tensor | None:
     if len(others) != 2 or options or others[0] not in (0, -2) or others[1].dim() != 1:
         return None
-    return embedding(uses, others[1], input) if _may_become_embedding(uses, input) else None
+    return embedding(tracker, others[1], input) if _may_become_embedding(tracker, input) else None
 
 
 def embedding_bag(
-    uses: Uses,
+    tracker: Tracker,
     input: Tensor,
     weight: Tensor,
     offsets: Tensor | None = None,
@@ -106,15 +112,16 @@ def embedding_bag(
     mode: str,
     per_sample_weights: Tensor | None,
     padding_idx: int | None,
+    sparse: bool,
     **options: Any,
 ) -> Tensor | None:
     """Look the rows up, then pool them: vmap has no rule for the fused operation."""
-    if not _may_become_embedding(uses, weight) or scale_grad_by_freq or input.is_nested:
+    if not _may_become_embedding(tracker, weight) or scale_grad_by_freq or input.is_nested:
         return None
-    rows = embedding(uses, input.flatten(), weight, None, max_norm, norm_type)
+    rows = embedding(tracker, input.flatten(), weight, None, max_norm, norm_type, sparse=sparse)
     if rows is None:
         return None
-    scales = uses.swap(per_sample_weights, "embedding_bag")
+    scales = tracker.swap(per_sample_weights, "embedding_bag")
     kept = input != (-1 if padding_idx is None else padding_idx % len(weight))
     if (
         input.dim() == 2
@@ -124,7 +131,7 @@ def embedding_bag(
         rows = rows.unflatten(0, input.shape).where(kept.unsqueeze(2), 0)
         total = (rows if scales is None else rows * scales.unsqueeze(2)).sum(1)
         return total if mode == "sum" else total / kept.sum(1, keepdim=True).clamp_min(1)
-    if uses.vmapped:
+    if tracker.vmapped:
         raise NotImplementedError("it has no rule for embedding_bag with offsets or mode='max'")
     index = torch.arange(len(rows), dtype=input.dtype, device=input.device).view_as(input)
     return F.embedding_bag(
@@ -134,5 +141,5 @@ def embedding_bag(
         mode=mode,
         per_sample_weights=scales,
         padding_idx=len(rows),
-        **options | {"sparse": False},
+        **options,
     )

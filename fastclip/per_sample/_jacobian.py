@@ -3,32 +3,49 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Mapping
-from typing import Any, cast
+import functools
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor
 
 from fastclip._backends.batch import widest
 from fastclip._flat import new_grad
-from fastclip.per_sample import _memory, _precision
-from fastclip.per_sample._blocks import Stored
+from fastclip.per_sample import _matrix, _memory, _precision
+from fastclip.per_sample._blocks import Factored, Lookups, Stored
+from fastclip.per_sample._cross import cross_gram
 from fastclip.per_sample._eager import in_compiled_code
 from fastclip.per_sample._gram import mirror
-from fastclip.per_sample._matrix import LinearLayer as LinearLayer  # old pickles name it here
+from fastclip.per_sample._join import concatenate
 from fastclip.per_sample._matrix import Matrix
-from fastclip.per_sample._precision import plain_algebra
+from fastclip.per_sample._precision import run_plainly
+from fastclip.per_sample._trees import named_tensors, with_tensors
 
 # A float32 sum of w_i H_i errs by about 3e-7 of the root sum of squares of its terms. It is redone
 # in float64 when that is more than this many times the result, which keeps it within 1e-5.
 _MAX_CANCELLATION = 20.0
 
 
-def check_vector(name: str, value: Tensor, length: int, meaning: str) -> None:
-    """Raise unless ``value`` is a real tensor of shape ``(length,)``."""
+class LinearLayer(NamedTuple):
+    """A layer as pickles of format 1 hold it."""
+
+    weight: int
+    bias: int | None
+    left: Tensor
+    right: Tensor
+    transposed: bool
+
+
+def _check_real(name: str, value: Tensor) -> None:
     if not isinstance(value, Tensor) or value.is_complex():
         kind = value.dtype if isinstance(value, Tensor) else type(value).__name__
         raise TypeError(f"{name} must be a real tensor, not {kind}")
+
+
+def check_vector(name: str, value: Tensor, length: int, meaning: str) -> None:
+    """Raise unless ``value`` is a real tensor of shape ``(length,)``."""
+    _check_real(name, value)
     if value.shape != (length,):
         raise ValueError(
             f"{name} must have shape ({length},), one element for each {meaning}, "
@@ -38,143 +55,251 @@ def check_vector(name: str, value: Tensor, length: int, meaning: str) -> None:
 
 @dataclasses.dataclass(eq=False, repr=False)
 class Jacobian:
-    """H, the N x P matrix of per-sample gradients. Made by :func:`jacobian`.
+    """H, the matrix of per-sample gradients. Made by :func:`jacobian`.
+
+    It has a column for each of the P trainable parameter elements, and a row for each of the N
+    samples. If ``fn`` returns K elements there are N K rows, with each sample's together.
 
     Results are float32, or float64 if a parameter is. They do not depend on autocast or TF32, nor
     on later changes to the model or the batch, and they are not differentiable.
 
     Attributes:
-        output: (N,), what ``fn`` returned, detached.
+        output: What ``fn`` returned, detached: (N,), or (N, K).
+        aux: With ``has_aux``, what else ``fn`` returned, stacked over the samples and detached.
     """
 
     output: Tensor
     _matrix: Matrix
+    aux: Any = None
 
     @property
     def shape(self) -> torch.Size:
-        """(N, P)."""
+        """(rows, P)."""
         return torch.Size((self._matrix.rows, self._matrix.size))
 
-    def gram(self) -> Tensor:
-        """Return ``H @ H.T``, (N, N)."""
+    @property
+    def device(self) -> torch.device:
+        """Where the results are."""
+        return self._matrix.device
+
+    @property
+    def dtype(self) -> torch.dtype:
+        """The dtype of the results."""
+        return self._matrix.dtype
+
+    def gram(self, other: Jacobian | None = None) -> Tensor:
+        """Return ``H @ H.T``, or ``H @ H_other.T`` for a Jacobian of the same parameters."""
         if in_compiled_code():
-            return cast(Tensor, torch.compiler.disable(Jacobian.gram)(self))
-        with plain_algebra(self._matrix.device):
-            return mirror(self._matrix.gram(self._matrix.working()).lower()).to(self._matrix.dtype)
+            return cast(Tensor, torch.compiler.disable(Jacobian.gram)(self, other))
+        matrix = self._matrix
+        if matrix.rows and (other is None or other is self):
+            return self._compute(lambda: mirror(matrix.gram(matrix.working()).lower()))
+        second = matrix if other is None else _comparable(self, other, "other")
+        return self._compute(lambda: cross_gram(matrix, second))
 
     def matvec(self, v: Tensor) -> Tensor:
-        """Return ``H @ v``, (N,), for ``v`` of shape (P,)."""
-        check_vector("v", v, self.shape[1], "trainable parameter element")
-        with plain_algebra(self._matrix.device):
-            dtype = torch.promote_types(self._matrix.working(), v.dtype)
-            return self._matrix.matvec(v.to(self._matrix.device, dtype)).to(self._matrix.dtype)
+        """Return ``H @ v``, for ``v`` of shape (P,), or (P, C) for several columns."""
+        _check_real("v", v)
+        if v.dim() != 2 or len(v) != self.shape[1]:
+            check_vector("v", v, self.shape[1], "trainable parameter element")
+        matrix = self._matrix
+        dtype = torch.promote_types(matrix.working(), v.dtype)
+        return self._by_column(lambda x: matrix.matvec(x.to(self.device, dtype)), v, matrix.rows)
 
     def rmatvec(self, w: Tensor) -> Tensor:
-        """Return ``H.T @ w``, (P,), for ``w`` of shape (N,).
+        """Return ``H.T @ w``, for one weight a row, or (rows, C) for several columns.
 
-        A sum of float64 weights is taken in float64 whenever it cancels.
+        The rows of ``w`` may also have the shape of ``output``. A row with weight zero adds
+        nothing, even if it is not finite. A sum of float64 weights is taken in float64 whenever it
+        cancels.
         """
-        return self._weighted_sum(w).to(self._matrix.dtype)
+        w = self._by_row(w)
+        if w.dim() != 2 or len(w) != self.shape[0]:
+            check_vector("w", w, self.shape[0], "row")
+        return self._by_column(functools.partial(_weighted_sum, self._matrix), w, self.shape[1])
 
-    def backward(self, w: Tensor) -> None:
-        """Add ``H.T @ w`` to the parameters' ``.grad``, for ``w`` of shape (N,).
+    def backward(self, w: Tensor, *, sparse: bool = False) -> None:
+        """Add ``H.T @ w`` to the parameters' ``.grad``.
 
         This is the gradient of ``(w * output).sum()``, as accurate as :meth:`rmatvec`. As in
         autograd, a parameter that ``fn`` did not use is left alone. No hooks run, so
         ``DistributedDataParallel`` does not average the result.
+
+        Args:
+            w: One weight a row, flat or in the shape of ``output``.
+            sparse: Give a table that is only looked up with ``sparse=True`` a sparse gradient.
         """
-        pieces = self._weighted_sum(w).split(list(self._matrix.sizes))
-        with torch.no_grad():
-            grads = [
-                (parameter, new_grad(parameter, piece))
-                for parameter, block, piece in zip(
-                    self._matrix.parameters, self._matrix.blocks, pieces, strict=True
-                )
-                if block is not None
-            ]
-            for parameter, grad in grads:
-                if parameter.grad is None:
-                    parameter.grad = grad
-                elif parameter.grad.layout == torch.strided:
-                    parameter.grad.add_(grad)
-                else:
-                    parameter.grad = grad.add_(parameter.grad.to_dense())
+        w = self._by_row(w)
+        check_vector("w", w, self.shape[0], "row")
+        run_plainly(self.device, lambda: _accumulate(_gradients(self._matrix, w, sparse=sparse)))
 
     def norms(self) -> Tensor:
-        """Return each sample's gradient norm, (N,)."""
-        with plain_algebra(
-            self._matrix.device
-        ):  # wide, because the squares can leave float32's range
-            return (
-                self._matrix.squared_norms(widest(self._matrix.device))
-                .sqrt()
-                .to(self._matrix.dtype)
-            )
+        """Return the norm of each row."""
+        wide = widest(self.device)  # because the squares can leave float32's range
+        return self._compute(lambda: self._matrix.squared_norms(wide).sqrt())
 
     def diag(self) -> Tensor:
         """Return the diagonal of ``H.T @ H``, (P,)."""
-        with plain_algebra(self._matrix.device):
-            return self._matrix.diag(self._matrix.working()).to(self._matrix.dtype)
+        return self._compute(lambda: self._matrix.diag(self._matrix.working()))
 
     def dense(self) -> Tensor:
-        """Return H itself, (N, P)."""
-        with plain_algebra(self._matrix.device):
-            return self._matrix.dense(self._matrix.working()).to(self._matrix.dtype)
+        """Return H itself."""
+        return self._compute(lambda: self._matrix.dense(self._matrix.working()))
 
     def __repr__(self) -> str:
+        matrix = self._matrix
         counted: set[int] = set()
         rows, total = [("parameter", "elements", "held", "form")], 0
-        for name, size, block in zip(
-            self._matrix.names, self._matrix.sizes, self._matrix.blocks, strict=True
-        ):
+        kept = {
+            layer.weight: [use for piece in layer.pieces for use in piece]
+            for layer in matrix.layers
+        }
+        for position, block in enumerate(matrix.blocks):
             held = 0
-            for storage in (
-                tensor.untyped_storage() for tensor in (block.tensors() if block else [])
-            ):
-                held += 0 if storage.data_ptr() in counted else storage.nbytes()
-                counted.add(storage.data_ptr())
+            for owner in (block, *kept.get(position, ())) if block else ():
+                for storage in (tensor.untyped_storage() for tensor in owner.tensors()):
+                    held += 0 if storage.data_ptr() in counted else storage.nbytes()
+                    counted.add(storage.data_ptr())
             total += held
-            rows.append(
-                (name, f"{size:,}", _memory.format_bytes(held), block.form if block else "unused")
-            )
+            size, form = matrix.sizes[position], block.form if block else "unused"
+            rows.append((matrix.names[position], f"{size:,}", _memory.format_bytes(held), form))
         widths = [max(len(row[column]) for row in rows) for column in range(3)]
-        samples, size = self.shape
-        whole = _memory.format_bytes(samples * size * self._matrix.dtype.itemsize)
+        whole = _memory.format_bytes(self.shape.numel() * self.dtype.itemsize)
         title = (
-            f"Jacobian, {samples:,} x {size:,}, {self._matrix.dtype} on {self._matrix.device}: "
+            f"Jacobian, {matrix.rows:,} x {matrix.size:,}, {self.dtype} on {self.device}: "
             f"holds {total:,} bytes (dense: {whole})"
         )
-        return "\n  ".join(
-            [
-                title,
-                *("{:<{w[0]}}  {:>{w[1]}}  {:>{w[2]}}  {}".format(*row, w=widths) for row in rows),
-            ]
-        )
+        lines = ("{:<{w[0]}}  {:>{w[1]}}  {:>{w[2]}}  {}".format(*row, w=widths) for row in rows)
+        return "\n  ".join([title, *lines])
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         if "_matrix" not in state:  # format 1 held the matrix's fields itself
             old = {key.lstrip("_"): value for key, value in state.items()}
-            output, layers = old.pop("output"), old.pop("linear_layers")
+            output = old.pop("output")
+            layers = [
+                _matrix.LinearLayer(weight, bias, transposed, [[Factored(left, right)]])
+                for weight, bias, left, right, transposed in old.pop("linear_layers")
+            ]
             matrix = Matrix(len(output), len(output), layers=layers, **old)
             state = {"output": output, "_matrix": matrix}
         vars(self).update(state)
 
-    def _weighted_sum(self, w: Tensor) -> Tensor:
-        check_vector("w", w, self.shape[0], "sample")
-        with plain_algebra(self._matrix.device):
-            dtype = self._matrix.working()
-            if w.dtype != torch.float64 or dtype == widest(self._matrix.device):
-                return self._matrix.rmatvec(w.to(self._matrix.device, dtype))
-            w = w.to(self._matrix.device)
-            if _precision.may_look(w):
-                total = self._matrix.rmatvec(w.to(dtype))
-                if self._matrix.known_squared_norms is None:
-                    self._matrix.known_squared_norms = self._matrix.squared_norms(dtype).double()
-                terms = float(w.square() @ self._matrix.known_squared_norms) ** 0.5
-                result = float(torch.linalg.vector_norm(total))
-                if terms <= _MAX_CANCELLATION * result and 1e-15 < result < 1e15:
-                    return total
-            return self._matrix.rmatvec(w)
+    def _by_row(self, w: Tensor) -> Tensor:
+        _check_real("w", w)
+        return w.flatten(0, 1) if w.shape[:2] == self.output.shape and w.dim() > 1 else w
+
+    def _compute(self, work: Callable[[], Tensor]) -> Tensor:
+        return run_plainly(self.device, work).to(self.dtype)
+
+    def _by_column(self, product: Callable[[Tensor], Tensor], given: Tensor, length: int) -> Tensor:
+        if given.dim() == 1:
+            return self._compute(lambda: product(given))
+        result = torch.empty(length, given.shape[1], dtype=self.dtype, device=self.device)
+        for i, column in enumerate(given.detach().T):
+            result[:, i] = self._compute(functools.partial(product, column))
+        return result
+
+
+def _weighted_sum(matrix: Matrix, w: Tensor) -> Tensor:
+    dtype = matrix.working()
+    if w.dtype != torch.float64 or dtype == widest(matrix.device):
+        return matrix.masked_rmatvec(w.to(matrix.device, dtype))
+    w = w.to(matrix.device)
+    if _precision.may_look(w):
+        total = matrix.masked_rmatvec(w.to(dtype))
+        if matrix.known_squared_norms is None:
+            matrix.known_squared_norms = matrix.squared_norms(dtype).double()
+        terms = float(w.square() @ matrix.known_squared_norms.where(w != 0, 0)) ** 0.5
+        result = float(torch.linalg.vector_norm(total))
+        if terms <= _MAX_CANCELLATION * result and 1e-15 < result < 1e15:
+            return total
+    return matrix.masked_rmatvec(w)
+
+
+def _gradients(matrix: Matrix, w: Tensor, *, sparse: bool) -> list[tuple[Tensor, Tensor]]:
+    """Each used parameter with its share of ``H.T @ w``, laid out as its ``.grad`` would be."""
+    tables = matrix.sparse if sparse else ()
+    lookups = {at: block for at in tables if isinstance(block := matrix.blocks[at], Lookups)}
+    rest = matrix
+    if lookups:  # these may be far too large to fill with zeros
+        blocks = [None if at in lookups else block for at, block in enumerate(matrix.blocks)]
+        sizes = [0 if at in lookups else size for at, size in enumerate(matrix.sizes)]
+        rest = dataclasses.replace(matrix, blocks=blocks, sizes=sizes)
+    pieces = _weighted_sum(rest, w).split(list(rest.sizes))
+    grads = []
+    for at, parameter in enumerate(matrix.parameters):
+        if at in lookups:
+            weights = w.to(matrix.device, torch.promote_types(w.dtype, matrix.dtype))
+            rows, entries = lookups[at].rows[None], lookups[at].weighted_entries(weights)
+            grad = torch.sparse_coo_tensor(rows, entries, parameter.shape, check_invariants=False)
+            dtype = parameter.grad_dtype or parameter.dtype
+            grads.append((parameter, grad.coalesce().to(parameter.device, dtype)))
+        elif matrix.blocks[at] is not None:
+            grad = new_grad(parameter, pieces[at])
+            grads.append((parameter, grad.to_sparse(1) if at in tables else grad))
+    return grads
+
+
+def _accumulate(grads: list[tuple[Tensor, Tensor]]) -> None:
+    for parameter, grad in grads:
+        if parameter.grad is None:
+            parameter.grad = grad
+        elif parameter.grad.layout == torch.strided or grad.is_sparse:
+            parameter.grad.add_(grad)
+        else:
+            parameter.grad = grad.add_(parameter.grad.to_dense())
+
+
+def _comparable(first: Jacobian, other: object, name: str) -> Matrix:
+    """The matrix of ``other``, which must have the columns of ``first``."""
+    if not isinstance(other, Jacobian):
+        raise TypeError(f"{name} must come from per_sample.jacobian, not {type(other).__name__}")
+    a, b = first._matrix, other._matrix
+    if list(map(id, a.parameters)) != list(map(id, b.parameters)) or a.sizes != b.sizes:
+        raise ValueError(f"{name} must be a Jacobian of the same parameters, in the same order")
+    if (a.dtype, a.device) != (b.dtype, b.device):
+        raise ValueError(
+            f"{name} is {b.dtype} on {b.device}, but must be {a.dtype} on {a.device}; take both "
+            "Jacobians before the model is converted, or both after"
+        )
+    return b
+
+
+def cat(jacobians: Iterable[Jacobian]) -> Jacobian:
+    """Join the rows of Jacobians of the same parameters. What was factored stays so.
+
+    Args:
+        jacobians: One or more, with the same number of outputs a sample. They are copied.
+
+    Returns:
+        A :class:`Jacobian` of all their samples. It has an ``aux`` if theirs are all alike.
+
+    Example:
+        >>> jac = cat([jacobian(residual, model, inside), jacobian(mismatch, model, boundary)])
+    """
+    listed = list(jacobians)
+    if not listed:
+        raise ValueError("jacobians is empty; cat needs at least one")
+    for i, jac in enumerate(listed):
+        _comparable(listed[0], jac, f"jacobians[{i}]")
+    listed = [jac for jac in listed if jac.shape[0]] or listed[:1]
+    shapes = [tuple(jac.output.shape) for jac in listed]
+    if len({shape[1:] for shape in shapes}) > 1:
+        raise ValueError(
+            f"jacobians must have the same number of outputs a sample, but their outputs have "
+            f"shapes {shapes}; let each fn return one element, and repeat the samples"
+        )
+    output = torch.cat([jac.output for jac in listed])
+    matrix = run_plainly(listed[0].device, lambda: concatenate([jac._matrix for jac in listed]))
+    return Jacobian(output, matrix, _cat_aux([jac.aux for jac in listed]))
+
+
+def _cat_aux(trees: list[Any]) -> Any:
+    found = [dict(named_tensors(tree, "aux")) for tree in trees]
+    shapes = [{path: tensor.shape[1:] for path, tensor in each.items()} for each in found]
+    if any(each != shapes[0] for each in shapes):
+        return None
+    return with_tensors(trees[0], [torch.cat([each[path] for each in found]) for path in found[0]])
 
 
 def matrix_of(jac: Jacobian) -> Matrix:
@@ -201,17 +326,15 @@ def from_dense(gradients: Tensor | Mapping[str, Tensor]) -> Matrix:
             "jac is complex, and solve is for real parameters; stack the real and imaginary parts "
             "as rows, torch.cat([h.real, h.imag]), and do the same with the advantages"
         )
-    counts = {len(tensor) if tensor.dim() else 0 for tensor in tensors}
-    if len(counts) != 1 or 0 in counts:
+    counts = {len(tensor) if tensor.dim() else -1 for tensor in tensors}
+    if len(counts) != 1 or -1 in counts:
         raise ValueError(
-            "jac must hold the same number of samples, at least one, along dimension 0 of each "
+            "jac must hold the same number of samples along dimension 0 of each "
             f"tensor, but has shapes {[tuple(tensor.shape) for tensor in tensors]}"
         )
     samples, device = counts.pop(), tensors[0].device
     dtype = torch.float64 if any(t.dtype == torch.float64 for t in tensors) else torch.float32
-    flat = [
-        t.detach().to_dense().reshape(samples, t.numel() // samples).to(device) for t in tensors
-    ]
+    flat = [t.detach().to_dense().reshape(samples, t.shape[1:].numel()).to(device) for t in tensors]
     blocks = [Stored(values, "stored") for values in flat]
     sizes = [values.shape[1] for values in flat]
     return Matrix(samples, samples, list(gradients), sizes, blocks, dtype, device)

@@ -8,12 +8,13 @@ from typing import Any
 import torch.nn.functional as F
 from torch import Tensor
 
-from fastclip.per_sample._parts import Outer, Part, Whole, by_token
-from fastclip.per_sample._uses import Uses, is_batched, is_dense
+from fastclip.per_sample._blocks import Factored
+from fastclip.per_sample._parts import Gradients, Part, Product, by_token
+from fastclip.per_sample._tracker import Tracker, is_batched, is_dense
 
 
 def _product(
-    uses: Uses,
+    tracker: Tracker,
     x: Tensor,
     matrix: Tensor,
     bias: Tensor | None,
@@ -21,48 +22,52 @@ def _product(
     compute: Callable[[Tensor, Tensor | None], Tensor],
 ) -> Tensor | None:
     """Tap ``compute(x, bias)``: x times ``matrix`` if ``flipped``, and else times its transpose."""
-    known = uses.find_matrix(matrix)
+    known = tracker.find_matrix(matrix)
     if known is None or not is_dense(x) or x.dim() == 0 or x.numel() == 0:
         return None
     transposed = known.transposed != flipped
     outputs, inputs = matrix.shape[::-1] if flipped else matrix.shape
     own_bias, late_bias = None, None
     if bias is not None:
-        known_bias = uses.find(bias)
+        known_bias = tracker.find(bias)
         if known_bias is not None and bias.shape == (outputs,):
             own_bias = known_bias.position
-        elif uses.vmapped and (known_bias is not None or is_batched(bias)):
-            bias, late_bias = None, uses.swap(bias, "linear")
-    x = uses.lower(x, "linear, as its input")
+        elif tracker.vmapped and (known_bias is not None or is_batched(bias)):
+            bias, late_bias = None, tracker.swap(bias, "linear")
+    x = tracker.lower(x, "linear, as its input")
     result = compute(x, bias)
-    saved = uses.save(x, result.dtype)
-    samples = uses.samples  # read must not hold uses, which holds it: memory would wait for the GC
+    saved = tracker.save(x, result.dtype)
+    samples, place = tracker.samples, tracker.place
+    tracker.expect_factors(known.position, (x.numel() + result.numel()) // samples)
 
     def read(grad: Tensor) -> Iterator[tuple[int, Part]]:
-        left, right = by_token(grad, samples, outputs), by_token(saved(), samples, inputs)
+        left = by_token(place(grad), samples, outputs)
+        right = by_token(place(saved()), samples, inputs)
         if own_bias is not None:
             summed = left[:, 0] if left.shape[1] == 1 else left.sum(1)
-            yield own_bias, Whole(summed, "a bias that several layers share", known.position)
+            yield own_bias, Gradients(summed, "a bias that several layers share", known.position)
         if transposed:
             left, right = right, left
-        yield known.position, Outer(left, right, transposed, own_bias)
+        yield known.position, Product(Factored(left, right), transposed, own_bias)
 
-    result = uses.lift(uses.tape.tap(result, (x, bias if own_bias is None else None), read))
+    result = tracker.lift(tracker.tape.tap(result, (x, bias if own_bias is None else None), read))
     return result if late_bias is None else result + late_bias.to(result.dtype)
 
 
-def linear(uses: Uses, input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor | None:
-    return _product(uses, input, weight, bias, False, lambda x, b: F.linear(x, weight, b))
+def linear(
+    tracker: Tracker, input: Tensor, weight: Tensor, bias: Tensor | None = None
+) -> Tensor | None:
+    return _product(tracker, input, weight, bias, False, lambda x, b: F.linear(x, weight, b))
 
 
-def matmul(uses: Uses, input: Tensor, *others: Any, **options: Any) -> Tensor | None:
+def matmul(tracker: Tracker, input: Tensor, *others: Any, **options: Any) -> Tensor | None:
     if len(others) != 1 or options:
         return None
-    return _product(uses, input, others[0], None, True, lambda x, _: x @ others[0])
+    return _product(tracker, input, others[0], None, True, lambda x, _: x @ others[0])
 
 
-def addmm(uses: Uses, input: Tensor, *others: Any, **options: Any) -> Tensor | None:
+def addmm(tracker: Tracker, input: Tensor, *others: Any, **options: Any) -> Tensor | None:
     if len(others) != 2 or options or input.dim() != 1 or others[0].dim() != 2:
         return None
     x, matrix = others
-    return _product(uses, x, matrix, input, True, lambda x, b: F.linear(x, matrix.T, b))
+    return _product(tracker, x, matrix, input, True, lambda x, b: F.linear(x, matrix.T, b))

@@ -4,15 +4,16 @@ from __future__ import annotations
 
 import dataclasses
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from fastclip.per_sample import _memory
-from fastclip.per_sample._blocks import Block
-from fastclip.per_sample._gram import Gram, Term
+from fastclip.per_sample import _memory, _precision
+from fastclip.per_sample._blocks import Block, Factored, row_ranges
+from fastclip.per_sample._gram import Gram, Term, add_terms, plain_term
+from fastclip.per_sample._patches import Factors, joined_sides
 from fastclip.per_sample._precision import working
 
 # Each live K-FAC estimate, with the parameters whose layers it will read.
@@ -25,24 +26,28 @@ def factors_wanted(parameter: Tensor) -> bool:
 
 
 class LinearLayer(NamedTuple):
-    """A weight's factors, for K-FAC: row i's gradient is ``left[i].T @ right[i]``."""
+    """For K-FAC: the factors of a weight that is used only in products, or only in convolutions."""
 
     weight: int  # a position among the parameters
     bias: int | None  # set if the layer adds this bias, and nothing else uses it
-    left: Tensor  # (rows, T, rows of the weight): the output gradients
-    right: Tensor  # (rows, T, columns of the weight): the inputs
-    transposed: bool  # the layer is x @ weight, so left holds the inputs and right the gradients
+    transposed: bool  # the layer is x @ weight
+    pieces: Sequence[Sequence[Factors]]  # for each of some disjoint sets of rows, its uses
 
     @property
     def shape(self) -> tuple[int, int, int]:
         """The number of groups, and the outputs and the inputs of each."""
-        rows, columns = self.left.shape[2], self.right.shape[2]
-        return (1, columns, rows) if self.transposed else (1, rows, columns)
+        use = self.pieces[0][0]
+        groups, rows, columns = use.groups, use.height // use.groups, use.width
+        return (groups, columns, rows) if self.transposed else (groups, rows, columns)
 
     def slabs(self) -> Iterator[tuple[Tensor, Tensor]]:
         """The output gradients and the inputs of a few rows at a time: (groups, rows, T, width)."""
-        grads, inputs = (self.right, self.left) if self.transposed else (self.left, self.right)
-        yield grads.unsqueeze(0), inputs.unsqueeze(0)
+        groups = self.shape[0]
+        for uses in self.pieces:
+            size = sum(use.tokens * (use.height + groups * use.width) for use in uses)
+            for rows in row_ranges(uses[0].count, size // 8, uses[0].tensors()[0]):
+                left, right = joined_sides(uses, rows)
+                yield (right, left) if self.transposed else (left, right)
 
 
 @dataclasses.dataclass(eq=False, repr=False)
@@ -60,6 +65,7 @@ class Matrix:
     layers: Sequence[LinearLayer] = ()
     dropped: Sequence[int] = ()  # weights left out of the layers to save memory
     known_squared_norms: Tensor | None = None
+    sparse: Collection[int] = ()  # tables to which autograd would give a sparse gradient
 
     @property
     def size(self) -> int:
@@ -90,11 +96,22 @@ class Matrix:
         weights = weights.contiguous()
         return self._columns(lambda block: block.rmatvec(weights), weights.dtype)
 
+    def masked_rmatvec(self, weights: Tensor) -> Tensor:
+        """``rmatvec``, to which a row of weight zero adds nothing even if it is not finite."""
+        if _precision.may_look(weights):
+            total = self.rmatvec(weights)
+            if weights.all() or total.sum().isfinite():
+                return total
+        return self._columns(lambda block: block.masked_rmatvec(weights), weights.dtype)
+
     def diag(self, dtype: torch.dtype) -> Tensor:
         return self._columns(lambda block: block.diag(dtype), dtype)
 
     def squared_norms(self, dtype: torch.dtype) -> Tensor:
-        return torch.stack([block.squared_norms(dtype) for block in self.blocks if block]).sum(0)
+        total = torch.zeros(self.rows, dtype=dtype, device=self.device)
+        for block in filter(None, self.blocks):
+            total += block.squared_norms(dtype)
+        return total
 
     def dense(self, dtype: torch.dtype, rows: slice | None = None) -> Tensor:
         """H itself, or a range of its rows that starts and stops between samples."""
@@ -120,14 +137,40 @@ class Matrix:
             "use fewer samples",
         )
         shares = [(block, block.gram_term(dtype)) for block in self.blocks if block]
-        rest = None
-        for block, term in shares:
-            if term is None:
-                if rest is None:
-                    rest = torch.zeros(rows, rows, dtype=dtype, device=self.device)
-                block.add_gram(rest)
+        alone = [block for block, term in shares if term is None]
         terms = _fuse_biases([term for _, term in shares if term])
+        repeating = self._repeating_inputs()
+        shared = [term for term in terms if id(term.right) in repeating]
+        rest = None
+        if alone or shared:
+            rest = torch.zeros(rows, rows, dtype=dtype, device=self.device)
+            for block in alone:
+                block.add_gram(rest)
+            for term in shared:
+                _add_with_repeated_inputs(rest, term, self.samples)
+        terms = [term for term in terms if id(term.right) not in repeating]
         return Gram(rows, dtype, self.device, terms, rest)
+
+    def _repeating_inputs(self) -> set[int]:
+        """The ids of inputs that a sample's rows share, if wide enough to be worth using once."""
+        if self.rows == self.samples:
+            return set()
+        blocks = [(self.blocks[layer.weight], layer.transposed) for layer in self.layers]
+        sides = [b.left if flipped else b.right for b, flipped in blocks if isinstance(b, Factored)]
+        return {id(side) for side in sides if side.shape[2] >= 96}
+
+
+def _add_with_repeated_inputs(gram: Tensor, term: Term, samples: int) -> None:
+    """Add a term whose right side is the same in all of a sample's rows."""
+    outputs = len(gram) // samples
+    inputs = term.right[::outputs, 0].to(gram.dtype)
+    scales = (inputs @ inputs.T).add_(term.constant).repeat_interleave(outputs, 1)
+    share = torch.empty_like(gram)
+    add_terms(share, [plain_term(term.left[:, 0])], overwrite=True)
+    by_sample = (samples, outputs, len(gram))
+    for rows in row_ranges(samples, 2 * outputs * len(gram), gram):  # down the lower triangle
+        tile = rows, slice(None), slice(rows.stop * outputs)
+        gram.view(by_sample)[tile].addcmul_(share.view(by_sample)[tile], scales[:, None][tile])
 
 
 def _fuse_biases(terms: list[Term]) -> list[Term]:

@@ -79,12 +79,12 @@ def stored_bytes(parameter: torch.Tensor) -> int:
     return parameter.numel() * max(4, parameter.element_size())
 
 
-def require_copies(device: torch.device, samples: int, needs: Mapping[str, int]) -> None:
-    """Check that parameters of ``needs`` bytes each can be stored once a sample."""
+def require_stored(device: torch.device, rows: int, extra: int, needs: Mapping[str, int]) -> None:
+    """Check that ``rows`` gradients of ``needs`` bytes each fit, with ``extra`` more in flight."""
     require(
         device,
-        f"storing {samples} per-sample gradients whole, with as much again to compute them,",
-        {name: 2 * samples * size for name, size in needs.items()},
+        f"storing {rows} per-sample gradients whole, with room to compute them,",
+        {name: (rows + extra) * size for name, size in needs.items()},
         "use fewer samples, freeze those parameters, or use them only in linear and embedding "
         "layers",
     )

@@ -8,142 +8,152 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from fastclip.per_sample._blocks import Block, Factored, Lookups, Stored
+from fastclip.per_sample._blocks import Block, Factored, Lookups, Stored, row_ranges
+from fastclip.per_sample._patches import Convolved, Factors, as_products
+from fastclip.per_sample._precision import working
 
 
-class Outer(NamedTuple):
-    """A matrix product: the gradient is the sum over T of ``outer(left, right)``."""
+class Product(NamedTuple):
+    """A use in a matrix product or a convolution."""
 
-    left: Tensor  # (N, T, rows)
-    right: Tensor  # (N, T, columns)
-    transposed: bool  # the layer computed x @ W, so left is its input
+    factors: Factors
+    transposed: bool  # the layer computed x @ W, so the left factor is its input
     bias: int | None  # the position of the parameter that the layer added
 
 
-class Rows(NamedTuple):
-    """A table lookup: the gradient of row ``index[i, t]`` is ``values[i, t]``."""
+class Lookup(NamedTuple):
+    """A use as a table: sample i's gradient of row ``rows[i, t]`` is ``values[i, t]``."""
 
     rows: Tensor  # (N, T)
     values: Tensor  # (N, T, columns)
+    sparse: bool
 
 
-class Whole(NamedTuple):
-    """Any other use."""
+class Gradients(NamedTuple):
+    """Any other use, as each sample's gradient."""
 
     values: Tensor  # (N, size)
     reason: str
     weight: int | None = None  # for a bias, the position of its layer's weight
+    sparse: bool = False
 
 
-Part = Outer | Rows | Whole
+Part = Product | Lookup | Gradients
 
-_MANY_USES = "used too often a sample for factors to be smaller"
+BIAS = "factored: bias"
+MANY_USES = "stored: used too often a sample for factors to be smaller"
 
 
 def by_token(tensor: Tensor, samples: int, width: int) -> Tensor:
-    """``tensor`` as (N, T, width), in at least float32."""
-    return tensor.reshape(samples, -1, width).to(torch.promote_types(tensor.dtype, torch.float32))
+    """``tensor`` as (N, T, width)."""
+    return tensor.reshape(samples, -1, width)
 
 
-def _join(tensors: Sequence[Tensor]) -> Tensor:
-    return tensors[0] if len(tensors) == 1 else torch.cat(list(tensors), 1)
+def worth_factoring(held: int, shape: Sequence[int]) -> bool:
+    """Whether factors of ``held`` elements a sample should stand for a weight of ``shape``."""
+    size = torch.Size(shape).numel()
+    # One outer product is always kept, since it has the fastest Gram matrix.
+    return held < size or held == shape[0] + size // shape[0]
 
 
-def _factors_are_smaller(parts: Sequence[Part], shape: torch.Size) -> bool:
-    held = sum(part.left.shape[1] * sum(shape) for part in parts if isinstance(part, Outer))
-    held += sum(part.rows.shape[1] * shape[1] for part in parts if isinstance(part, Rows))
-    # One outer product is always kept: it has the fastest Gram, and K-FAC reads it.
-    return held < shape.numel() or (held == sum(shape) and isinstance(parts[0], Outer))
+def factor_size(tokens: int, shape: Sequence[int], groups: int = 1) -> int:
+    """Elements a sample, with patches cut. Groups have no factored algebra, so they never fit."""
+    size = torch.Size(shape).numel()
+    return tokens * (shape[0] + size // shape[0]) if groups == 1 else 2 * size + 2
 
 
-def _sum_whole(parts: Sequence[Part], shape: torch.Size) -> Whole:
-    """Add up ``parts`` as dense gradients."""
-    wholes = sorted((p for p in parts if isinstance(p, Whole)), key=lambda p: p.weight is not None)
-    reason = wholes[0].reason if wholes else _MANY_USES
-    total = None
-    for part in parts:
-        if isinstance(part, Outer):
-            values = (part.left.mT @ part.right).flatten(1)
-        elif isinstance(part, Rows):
-            index = part.rows.unsqueeze(2).expand_as(part.values)
-            table = part.values.new_zeros(len(index), *shape)
-            values = table.scatter_add_(1, index, part.values).flatten(1)
-        else:
-            values = part.values
-        total = values if total is None else total + values
-    assert total is not None
-    return Whole(total, reason)
+class ParameterSum:
+    """Adds up one parameter's parts as the backward pass finds them.
 
-
-def needs_sum(parts: Sequence[Part], shape: torch.Size) -> bool:
-    """Whether one parameter's parts must be added up into a new ``Whole``."""
-    if any(isinstance(part, Whole) for part in parts):
-        return len(parts) > 1
-    return bool(parts) and not _factors_are_smaller(parts, shape)
-
-
-def condense(parts: Sequence[Part], shape: torch.Size, summed: bool) -> list[Part]:
-    """Merge one parameter's parts into one ``Whole``, or at most one ``Outer`` and one ``Rows``.
-
-    ``summed`` is the answer of ``needs_sum``.
+    Factors wait until they outgrow the gradients themselves, and are then multiplied out together.
+    So memory stays within twice the smaller form, and many small uses cost one large product.
     """
-    if summed:
-        whole = _sum_whole(parts, shape)
-        weights = {part.weight if isinstance(part, Whole) else None for part in parts}
-        return [whole._replace(weight=weights.pop()) if len(weights) == 1 else whole]
-    if len(parts) <= 1:
-        return list(parts)
-    merged: list[Part] = []
-    if outers := [part for part in parts if isinstance(part, Outer)]:
-        left, right, transposed, biases = zip(*outers, strict=True)
-        bias = biases[0] if len(set(biases)) == 1 else None
-        merged.append(Outer(_join(left), _join(right), transposed[0], bias))
-    if lookups := [part for part in parts if isinstance(part, Rows)]:
-        rows, values = zip(*lookups, strict=True)
-        merged.append(Rows(_join(rows), _join(values)))
-    return merged
 
+    def __init__(self, shape: torch.Size, samples: int, *, keep_factors: bool) -> None:
+        self._shape, self._samples = shape, samples
+        self._products: list[Factors] = []
+        self._lookups: list[Lookup] = []
+        self._held = 0
+        self._stored: Tensor | None = None
+        self._owned = False  # whether _stored may be written: a bias's is its weight's factor
+        self._form = MANY_USES
+        self.kept: list[Factors] | None = [] if keep_factors else None
+        self.sparse = True
+        self.transposed = False
+        self.only_products = True
+        self.biases: set[int | None] = set()  # what this weight's layers added
+        self.weights: set[int | None] = set()  # the layers that added this bias
 
-def _stack(tensors: dict[int, Tensor], samples: int) -> Tensor:
-    """Stack (1, T, ...) tensors by sample; zeros fill short and missing ones."""
-    longest = max(tensors.values(), key=lambda tensor: tensor.shape[1])
-    stacked = longest.new_zeros(samples, *longest.shape[1:])
-    for sample, tensor in tensors.items():
-        stacked[sample, : tensor.shape[1]] = tensor[0]
-    return stacked
+    def add(self, part: Part) -> None:
+        self.only_products &= isinstance(part, Product)
+        self.sparse &= not isinstance(part, Product) and part.sparse
+        self.weights.add(part.weight if isinstance(part, Gradients) else None)
+        if isinstance(part, Gradients):
+            if part.weight is None or self._form == MANY_USES:
+                self._form = f"stored: {part.reason}"
+            self._store(part.values, owned=False)
+        elif isinstance(part, Lookup):
+            self._lookups.append(part)
+            self._held += part.values[0].numel()
+        else:
+            self.transposed = part.transposed  # the first use, since backward comes to it last
+            self.biases.add(part.bias)
+            self._products.append(part.factors)
+            self._held += factor_size(part.factors.tokens, self._shape, part.factors.groups)
+            if isinstance(part.factors, Convolved) and self._form == MANY_USES:
+                self._form = "stored: a convolution"
+            if self.kept is not None:
+                self.kept.append(part.factors)
+        if self._held and not self.sparse and not worth_factoring(self._held, self._shape):
+            self._multiply_out()
 
+    def _store(self, values: Tensor, *, owned: bool) -> None:
+        if self._stored is None:
+            self._stored, self._owned = values, owned
+        elif self._owned:
+            self._stored += values
+        else:
+            self._stored, self._owned = self._stored + values, True
 
-def stack_samples(by_sample: Sequence[Sequence[Part]]) -> list[Part]:
-    """Turn one parameter's condensed parts of single samples into parts of the batch."""
-    count = len(by_sample)
-    pairs = [(sample, part) for sample, parts in enumerate(by_sample) for part in parts]
-    stacked: list[Part] = []
-    if outers := {sample: part for sample, part in pairs if isinstance(part, Outer)}:
-        left = _stack({sample: part.left for sample, part in outers.items()}, count)
-        right = _stack({sample: part.right for sample, part in outers.items()}, count)
-        first = next(iter(outers.values()))
-        same = all(part.bias == first.bias for part in outers.values())
-        stacked.append(Outer(left, right, first.transposed, first.bias if same else None))
-    if lookups := {sample: part for sample, part in pairs if isinstance(part, Rows)}:
-        rows = _stack({sample: part.rows for sample, part in lookups.items()}, count)
-        values = _stack({sample: part.values for sample, part in lookups.items()}, count)
-        stacked.append(Rows(rows, values))
-    if wholes := {sample: part for sample, part in pairs if isinstance(part, Whole)}:
-        values = _stack({sample: part.values for sample, part in wholes.items()}, count)
-        whole = next(iter(wholes.values()))
-        same = all(part.weight == whole.weight for part in wholes.values())
-        stacked.append(Whole(values, whole.reason, whole.weight if same else None))
-    return stacked
+    def _multiply_out(self) -> None:
+        products, lookups = self._products, self._lookups
+        self._products, self._lookups, self._held = [], [], 0
+        like = products[0].tensors()[0] if products else lookups[0].values
+        size, dtype = self._shape.numel(), working(like.dtype, like.device)
+        if plain := [use for use in products if isinstance(use, Factored)]:
+            joined = as_products(plain)
+            if dtype == like.dtype:
+                values = joined.left.mT @ joined.right
+            else:
+                values = like.new_empty(self._samples, joined.height, joined.width)
+                for rows in row_ranges(self._samples, size, like):
+                    values[rows] = joined.select(rows).matrix_rows(0, joined.height, dtype)
+            self._store(values.flatten(1), owned=True)
+        for use in products:
+            if isinstance(use, Convolved):
+                self._store(use.multiplied_out(dtype), owned=True)
+        if lookups:
+            table = like.new_zeros(self._samples, *self._shape)
+            for index, values, _ in lookups:
+                table.scatter_add_(1, index.unsqueeze(2).expand_as(values), values)
+            self._store(table.flatten(1), owned=True)
 
-
-def to_block(parts: Sequence[Part], parameter: Tensor) -> Block | None:
-    """The block for a parameter's condensed parts, or None if it was not used."""
-    lookups = None
-    for part in reversed(parts):
-        if isinstance(part, Whole):
-            is_bias = part.weight is not None
-            return Stored(part.values, "factored: bias" if is_bias else f"stored: {part.reason}")
-        if isinstance(part, Outer):
-            return Factored(part.left, part.right, lookups)
-        lookups = Lookups(part.rows, part.values, parameter.shape[0])
-    return lookups
+    def block(self) -> Block:
+        if self._stored is not None:
+            if self._held:
+                self._multiply_out()
+            is_bias = len(self.weights) == 1 and None not in self.weights
+            return Stored(self._stored, BIAS if is_bias else self._form)
+        lookups = None
+        if self._lookups:
+            rows, values, _ = zip(*self._lookups, strict=True)
+            samples = torch.arange(self._samples, device=rows[0].device).unsqueeze(1)
+            entries = values[0] if len(values) == 1 else torch.cat(values, 1)
+            lookups = Lookups(self._samples, self._shape[0], samples, torch.cat(rows, 1), entries)
+            if not self._products:
+                return lookups
+        first = self._products[0]
+        if len(self._products) == 1 and isinstance(first, Convolved) and first.tokens > 1:
+            return first
+        joined = as_products(self._products)
+        return Factored(joined.left, joined.right, lookups)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -10,12 +9,22 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.overrides import TorchFunctionMode
 
-from fastclip.per_sample import _batch_norm, _embedding, _linear
+from fastclip.per_sample import (
+    _attention,
+    _batch_norm,
+    _derivatives,
+    _embedding,
+    _linear,
+    _misbatched,
+    _norms,
+    _private,
+    _recurrent,
+)
+from fastclip.per_sample._branches import Branches
 from fastclip.per_sample._convolution import convolution
-from fastclip.per_sample._uses import Uses, unwrapped
+from fastclip.per_sample._tracker import Tracker, unwrapped
 
 _Function = Callable[..., Any]
 _Arguments = tuple[Any, ...]
@@ -33,37 +42,42 @@ _CONVERSIONS = frozenset({
     "bfloat16", "contiguous", "cpu", "cuda", "double", "float", "half", "to", "type", "type_as",
 })  # fmt: skip
 _TRANSPOSES = frozenset({"H", "T", "mH", "mT", "t"})
-_ATTENTION = (F.multi_head_attention_forward, F.scaled_dot_product_attention)
 # vmap's tensors answer these as if there were no autograd, and code may branch on them.
-_AUTOGRAD_FLAGS = {vars(torch._C.TensorBase)[name].__get__ for name in ("is_leaf", "requires_grad")}
-_GRAD_FN = vars(torch._C.TensorBase)["grad_fn"].__get__
-_SET_DATA = vars(torch._C.TensorBase)["data"].__set__
+_AUTOGRAD_FLAGS = {getattr(Tensor, name).__get__ for name in ("is_leaf", "requires_grad")}
+_GRAD_FN = Tensor.grad_fn.__get__  # type: ignore[union-attr]
+_GET_DATA, _SET_DATA = (getattr(Tensor.data, name) for name in ("__get__", "__set__"))
 
-
-def _weight_norm(uses: Uses, v: Tensor, g: Tensor, dim: int = 0) -> Tensor | None:
-    """vmap has no rule for the fused operation, and would run it one sample at a time."""
-    if not uses.vmapped:
-        return None
-    v, g = uses.swap((v, g), "weight_norm")
-    others = [d for d in range(v.dim()) if dim == -1 or d != dim % v.dim()]
-    return v * (g / (torch.linalg.vector_norm(v, dim=others, keepdim=True) if others else v.abs()))
-
-
-_TAPS: dict[Any, Callable[..., Tensor | None]] = {
+_Handlers = dict[Any, Callable[..., Any]]
+# Each handler returns None for a call that it does not cover.
+_LAYER_TAPS: _Handlers = {
     F.linear: _linear.linear,
     **dict.fromkeys((torch.matmul, Tensor.matmul, Tensor.__matmul__), _linear.matmul),
     **dict.fromkeys((torch.mm, Tensor.mm), _linear.matmul),
     **dict.fromkeys((torch.addmm, Tensor.addmm), _linear.addmm),
+    **{f: functools.partial(convolution, f) for f in (F.conv1d, F.conv2d, F.conv3d)},
+    F.layer_norm: _norms.layer_norm,
+    F.group_norm: _norms.group_norm,
+}
+_TABLE_TAPS: _Handlers = {
     F.embedding_bag: _embedding.embedding_bag,
     Tensor.__getitem__: _embedding.getitem,
     **dict.fromkeys((torch.index_select, Tensor.index_select), _embedding.index_select),
-    **{f: functools.partial(convolution, f) for f in (F.conv1d, F.conv2d, F.conv3d)},
-    torch._weight_norm: _weight_norm,
 }
 # A computed table needs care too, so these are tapped with or without a parameter.
-_LOOKUPS: dict[Any, Callable[..., Tensor | None]] = {
-    F.embedding: _embedding.embedding,
-    torch.embedding: _embedding.raw_embedding,
+_LOOKUPS: _Handlers = {F.embedding: _embedding.embedding, torch.embedding: _embedding.raw_embedding}
+# vmap lacks a good rule for these. They are spelled with other operations, which are recorded.
+_REWRITES: _Handlers = {
+    **_recurrent.REWRITES,
+    **_misbatched.REWRITES,
+    F.multi_head_attention_forward: _attention.multi_head_attention,
+    _private.weight_norm: _norms.weight_norm,
+}
+# These run beneath vmap, on all the samples at once.
+_LOWERED: _Handlers = {
+    F.scaled_dot_product_attention: _attention.scaled_dot_product_attention,
+    torch.autograd.grad: _derivatives.grad,
+    Tensor.requires_grad_: _derivatives.requires_grad,
+    Tensor.requires_grad.__set__: _derivatives.requires_grad,  # type: ignore[attr-defined]
 }
 
 
@@ -90,16 +104,17 @@ def _is_transpose(name: str, args: _Arguments) -> bool:
 
 
 class Recorder(TorchFunctionMode):
-    """Taps the operations in ``_TAPS``. Under ``vmap``, any other gets a parameter for each sample.
+    """Taps the operations in the tables above. Under ``vmap``, any other gets a parameter a sample.
 
     A use that is passed through untouched is never lost: ``Tape.survey`` finds it in the graph.
     """
 
-    def __init__(self, model: nn.Module, uses: Uses) -> None:
+    def __init__(self, model: nn.Module | None, tracker: Tracker) -> None:
         super().__init__()
         self.used_without_grad: set[int] = set()
         self.failure: str | None = None  # the first error, which fn may have caught
-        self._model, self._uses = model, uses
+        self.touched_data = False  # a write through .data raises no version counter
+        self._model, self._tracker, self._branches = model, tracker, Branches(tracker)
 
     def __torch_function__(
         self,
@@ -108,65 +123,96 @@ class Recorder(TorchFunctionMode):
         args: _Arguments = (),
         kwargs: dict[str, Any] | None = None,
     ) -> Any:
+        name, kwargs = _name(func), kwargs or {}
         try:
-            result = self._run(func, types, args, kwargs or {})
+            result = self._run(func, name, types, args, kwargs)
         except (AttributeError, TypeError):  # Python's own protocols, which no value decides
             raise
         except Exception as error:
             self.failure = self.failure or summarize(error)
             raise
-        if func is torch._is_all_true and not result:  # one answer for all of vmap's samples
+        if func is _private.is_all_true and not result:  # one answer for all of vmap's samples
             self.failure = self.failure or "a sample failed a check of its arguments"
+        self._branches.note(name, args, result)
         return result
 
     def _run(
-        self, func: _Function, types: Sequence[type], args: _Arguments, kwargs: dict[str, Any]
+        self,
+        func: _Function,
+        name: str,
+        types: Sequence[type],
+        args: _Arguments,
+        kwargs: dict[str, Any],
     ) -> Any:
-        uses = self._uses
-        if func in _AUTOGRAD_FLAGS and not uses.inside_another_transform():
+        tracker = self._tracker
+        nested = tracker.inside_another_transform()
+        if func in _AUTOGRAD_FLAGS and not nested:
             return func(unwrapped(args[0]))
         if func == _GRAD_FN:
-            uses.expose(args[0])
-        elif func == _SET_DATA and uses.vmapped:  # the views that vmap holds would not follow
-            raise NotImplementedError("it assigns to .data")
-        if func is F.batch_norm or func is torch.batch_norm:
+            tracker.expose(args[0])
+        elif func in (_GET_DATA, _SET_DATA):
+            self.touched_data = True
+            if func == _SET_DATA and tracker.vmapped:  # the views that vmap holds would not follow
+                raise NotImplementedError("it assigns to .data")
+        elif func is F.batch_norm or func is torch.batch_norm:
             _batch_norm.check_call(self._model, args, kwargs)
-        positions = uses.positions((*args, *kwargs.values()) if kwargs else args)
+        positions = tracker.positions((*args, *kwargs.values()) if kwargs else args)
         if not torch.is_grad_enabled():
             self.used_without_grad.update(positions)
+        if _private.missing or (nested and not tracker.vmapped):
             return func(*args, **kwargs)
-        if uses.inside_another_transform():
-            return func(*args, **kwargs)
-        if func in _ATTENTION:
-            return self._attention(func, types, args, kwargs)
-        tap = _LOOKUPS.get(func) or (_TAPS.get(func) if positions else None)
-        if tap is not None and (result := tap(uses, *args, **kwargs)) is not None:
+        if (result := self._respell(func, name, types, args, kwargs)) is not None:
             return result
-        if positions:
-            return self._other_use(func, args, kwargs)
-        return func(*args, **kwargs)
-
-    def _other_use(self, func: _Function, args: _Arguments, kwargs: dict[str, Any]) -> Any:
-        uses, name = self._uses, _name(func)
-        first = args[0] if args else None
-        if _is_transpose(name, args) and (matrix := uses.find_matrix(first)) is not None:
-            return uses.add_transpose(func(*args, **kwargs), matrix)
-        if not uses.vmapped or name in _METADATA or _is_attribute(func):
+        if not torch.is_grad_enabled():
             return func(*args, **kwargs)
-        if name in _CONVERSIONS:  # any later tensor argument only lends its dtype and device
-            result = func(*args, **kwargs)
-            if uses.find(first) is None or result is first or not isinstance(result, Tensor):
-                return result
-        swapped = {key: uses.swap(value, name) for key, value in kwargs.items()}
-        return func(*uses.swap(args, name), **swapped)
+        tap = _LOOKUPS.get(func)
+        if positions and not nested:
+            tap = tap or _TABLE_TAPS.get(func)
+            if tracker.tap_layers and func in _LAYER_TAPS:
+                tap, tracker.tapped_a_layer = _LAYER_TAPS[func], True
+        if tap is not None and (result := tap(tracker, *args, **kwargs)) is not None:
+            return result
+        return self._other_use(func, name, args, kwargs) if positions else func(*args, **kwargs)
 
-    def _attention(
-        self, func: _Function, types: Sequence[type], args: _Arguments, kwargs: dict[str, Any]
+    def _respell(
+        self,
+        func: _Function,
+        name: str,
+        types: Sequence[type],
+        args: _Arguments,
+        kwargs: dict[str, Any],
     ) -> Any:
-        # vmap would run a fused kernel one sample at a time.
-        with sdpa_kernel(SDPBackend.MATH) if self._uses.vmapped else contextlib.nullcontext():
-            redispatch = getattr(torch.overrides, "redispatch_function", None)
-            if redispatch is None or func is not F.multi_head_attention_forward:
-                return self._other_use(func, args, kwargs)
-            with self:  # to see the linear layers inside, where torch offers a way in
-                return redispatch(func, types, args, kwargs)
+        """The result of an operation that vmap cannot take as it is, or None for any other."""
+        tracker = self._tracker
+        rewrite = (
+            _REWRITES.get(func) if all(kind in (Tensor, nn.Parameter) for kind in types) else None
+        )
+        if rewrite and (tracker.vmapped or func is F.multi_head_attention_forward):
+            with self:
+                return rewrite(*args, **kwargs)
+        if not tracker.vmapped:
+            return None
+        _misbatched.refuse(name, args, kwargs)
+        if tracker.inside_another_transform():
+            return None
+        if func in _LOWERED:
+            return _LOWERED[func](tracker, *args, **kwargs)
+        return self._branches.answer(name, args)
+
+    def _other_use(
+        self, func: _Function, name: str, args: _Arguments, kwargs: dict[str, Any]
+    ) -> Any:
+        tracker = self._tracker
+        first = args[0] if args else None
+        if _is_transpose(name, args):
+            matrix = tracker.find_matrix(first)
+            if matrix is not None and not tracker.inside_another_transform():
+                return tracker.add_transpose(func(*args, **kwargs), matrix)
+        elif name in _METADATA or _is_attribute(func):
+            return func(*args, **kwargs)
+        if tracker.vmapped and name in _CONVERSIONS:  # later tensors only lend a dtype and device
+            result = func(*args, **kwargs)
+            if tracker.find(first) is None or result is first or not isinstance(result, Tensor):
+                return result
+        swapped = {key: tracker.swap(value, name) for key, value in kwargs.items()}
+        return func(*tracker.swap(args, name), **swapped)

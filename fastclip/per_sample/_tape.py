@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+import collections
+import contextlib
+import functools
+from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
 import torch
@@ -10,6 +13,7 @@ from torch import Tensor
 from torch.autograd.function import BackwardCFunction
 from torch.autograd.graph import GradientEdge, Node, get_gradient_edge
 
+from fastclip.per_sample import _private
 from fastclip.per_sample._parts import Part
 
 Reader = Callable[[Tensor], Iterable[tuple[int, Part]]]
@@ -23,10 +27,12 @@ class _Tap(NamedTuple):
 
 
 class Survey(NamedTuple):
-    """What a result depends on, other than through taps."""
+    """What a result depends on."""
 
-    leaves: list[Tensor]
+    leaves: list[Tensor]  # those reached other than through taps
     has_function: bool  # an autograd.Function, whose backward is free to do anything
+    inner: list[Node]  # taps that a backward pass crosses on its way to others
+    outermost: list[Node]  # taps with no other beneath them
 
 
 class Tape:
@@ -43,7 +49,7 @@ class Tape:
     def tap(self, result: Tensor, inputs: Iterable[Tensor | None], read: Reader) -> Tensor:
         """Arrange for ``read`` to get the gradient of ``result``; use what this returns instead."""
         # An in-place write to a view reroutes its gradient around the view's node, not its base's.
-        base = result._base
+        base = _private.view_base(result)
         if base is None:
             base = result
         elif not (
@@ -66,43 +72,68 @@ class Tape:
 
     def survey(self, result: Tensor) -> Survey:
         """Walk the graph of ``result``, stepping over each tapped operation to its inputs."""
-        leaves, has_function = [], False
-        seen: set[Node] = set()
-        pending: list[Node | None] = (
-            [get_gradient_edge(result).node] if result.requires_grad else []
-        )
+        leaves, tapped, has_function = [], [], False
+        parents: dict[Node, list[Node]] = collections.defaultdict(list)
+        pending = [get_gradient_edge(result).node] if result.requires_grad else []
         while pending:
             node = pending.pop()
-            if node is None or node in seen:
-                continue
-            seen.add(node)
             if (tap := self._taps.get(node)) is not None:
-                pending += [edge.node for edge in tap.inputs]
-            elif children := node.next_functions:
+                tapped.append(node)
+                children = [edge.node for edge in tap.inputs]
+            else:
+                children = [child for child, _ in node.next_functions if child is not None]
                 has_function |= isinstance(node, BackwardCFunction)
-                pending += [child for child, _ in children]
-            elif (leaf := getattr(node, "variable", None)) is not None:
-                leaves.append(leaf)
-        return Survey(leaves, has_function)
+                if not children and (leaf := getattr(node, "variable", None)) is not None:
+                    leaves.append(leaf)
+            for child in children:
+                if child not in parents:
+                    pending.append(child)
+                parents[child].append(node)
+        above: set[Node] = set()
+        pending = list(tapped)
+        while pending:
+            fresh = [parent for parent in parents[pending.pop()] if parent not in above]
+            above.update(fresh)
+            pending += fresh
+        inner = [node for node in tapped if node in above]
+        return Survey(leaves, has_function, inner, [node for node in tapped if node not in above])
 
     def backward(
-        self, result: Tensor, leaves: list[Tensor], *, retain_graph: bool
-    ) -> tuple[list[tuple[int, Part]], list[Tensor | None]]:
-        """The parts that the taps read, by parameter position, and the gradients of ``leaves``."""
-        taps = list(self._taps.values())
-        if not result.requires_grad or not (taps or leaves):
-            return [], [None] * len(leaves)
-        wanted = [*(tap.edge for tap in taps), *leaves]
-        grads = torch.autograd.grad(
-            result.sum(),
-            wanted,  # type: ignore[arg-type]  # tensors and edges may be mixed
-            retain_graph=retain_graph,
-            allow_unused=True,
-        )
-        parts = [
-            part
-            for tap, grad in zip(taps, grads, strict=False)
-            if grad is not None
-            for part in tap.read(grad.reshape(tap.shape))
-        ]
-        return parts, list(grads[len(taps) :])
+        self,
+        result: Tensor,
+        survey: Survey,
+        take: Callable[[int, Part], None],
+        leaves: Sequence[Tensor] = (),
+        *,
+        retain_graph: bool,
+    ) -> Sequence[Tensor | None]:
+        """Hand ``take`` the parts that the taps read, and return the gradients of ``leaves``.
+
+        Each gradient is read as it passes, so that only what ``take`` keeps outlives its layer.
+        """
+        if not (survey.outermost or leaves):
+            return []
+
+        def read(node: Node, grad: Tensor | None) -> None:
+            tap = self._taps[node] if retain_graph else self._taps.pop(node)
+            if grad is not None:
+                for position, part in tap.read(grad.reshape(tap.shape)):
+                    take(position, part)
+
+        def hook(node: Node, index: int, grads: Sequence[Tensor | None]) -> None:
+            read(node, grads[index])
+
+        with contextlib.ExitStack() as hooks:
+            for node in survey.inner:
+                index = self._taps[node].edge.output_nr
+                hooks.enter_context(node.register_prehook(functools.partial(hook, node, index)))
+            wanted = [*(self._taps[node].edge for node in survey.outermost), *leaves]
+            grads = torch.autograd.grad(
+                result,
+                wanted,  # type: ignore[arg-type]  # tensors and edges may be mixed
+                retain_graph=retain_graph,
+                allow_unused=True,
+            )
+        for node, grad in zip(survey.outermost, grads, strict=False):
+            read(node, grad)
+        return grads[len(survey.outermost) :]

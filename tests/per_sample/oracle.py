@@ -1,5 +1,7 @@
 """What per-sample results must equal: one ordinary backward pass a sample, and dense algebra."""
 
+import re
+
 import torch
 
 from fastclip.per_sample._jacobian import matrix_of
@@ -10,15 +12,16 @@ def loop_jacobian(fn, model, *batch):
     parameters = [p for p in model.parameters() if p.requires_grad]
     rows, outputs = [], []
     for i in range(len(batch[0])):
-        model.zero_grad()
-        output = fn(*(tensor[i : i + 1].clone() for tensor in batch)).reshape(())
-        if output.requires_grad:
-            output.backward(retain_graph=True)
-        grads = [torch.zeros_like(p) if p.grad is None else p.grad.to_dense() for p in parameters]
-        rows.append(torch.cat([grad.flatten().double() for grad in grads]))
+        output = fn(*(tensor[i : i + 1].clone() for tensor in batch)).reshape(-1)
+        for element in output:
+            model.zero_grad()
+            if element.requires_grad:
+                element.backward(retain_graph=True)
+            grads = [torch.zeros_like(p) if p.grad is None else p.grad for p in parameters]
+            rows.append(torch.cat([grad.to_dense().flatten().double() for grad in grads]))
         outputs.append(output.detach())
     model.zero_grad()
-    return torch.stack(rows), torch.stack(outputs)
+    return torch.stack(rows), torch.stack(outputs).squeeze(1)
 
 
 def relative_error(actual, expected):
@@ -67,3 +70,12 @@ def dense_step(dense, advantages, ratio, damping, previous=None):
 def exact_dense(jac):
     """The very gradients that ``jac`` holds. dense() would round each product of two factors."""
     return matrix_of(jac).dense(torch.float64)
+
+
+def forms(jac):
+    rows = [re.split(r"\s{2,}", line.strip()) for line in str(jac).splitlines()[2:]]
+    return {row[0]: row[3] for row in rows}
+
+
+def held(jac):
+    return int(re.search(r"holds ([\d,]+) bytes", str(jac))[1].replace(",", ""))

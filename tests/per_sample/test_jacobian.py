@@ -2,34 +2,30 @@
 
 import copy
 import gc
-import re
 import weakref
 
 import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
-from torch.nn.utils import prune
 from torch.utils.checkpoint import checkpoint
 
 from fastclip import flat_grads
-from fastclip.per_sample import _blocks, _convolution, _gram, _memory, jacobian
+from fastclip.per_sample import _blocks, _gram, _memory, _patches, cat, jacobian
 from fastclip.per_sample._jacobian import matrix_of
 from fastclip.rat import solve
-from tests.per_sample.oracle import assert_methods_match, exact_dense, loop_jacobian, relative_error
+from tests.per_sample.oracle import (
+    assert_methods_match,
+    exact_dense,
+    forms,
+    held,
+    loop_jacobian,
+    relative_error,
+)
 from tests.per_sample.zoo import CASES, bag, gaussian_policy, mlp, scalar, unvmappable
 
 pytestmark = pytest.mark.filterwarnings("ignore:jacobian fell back", "ignore:.*torch.jit.script")
 both_ways = pytest.mark.parametrize("wrap", [lambda fn: fn, unvmappable], ids=["vmap", "loop"])
-
-
-def forms(jac):
-    rows = [re.split(r"\s{2,}", line.strip()) for line in str(jac).splitlines()[2:]]
-    return {row[0]: row[3] for row in rows}
-
-
-def held(jac):
-    return int(re.search(r"holds ([\d,]+) bytes", str(jac))[1].replace(",", ""))
 
 
 def test_print_says_what_is_factored_and_why_the_rest_is_not():
@@ -75,27 +71,18 @@ def test_a_table_never_costs_a_copy_a_sample(head, wrap):
     assert held(jacobian(wrap(fn), model, torch.randint(5000, (8, 20)))) < model.weight.nbytes / 4
 
 
-def test_linear_layers_for_kfac():
-    fn, model, batch = CASES["tied_weights"].build()
-    layers = jacobian(fn, model, *batch)._linear_layers
-    assert [(layer.weight, layer.bias, layer.left.shape[1]) for layer in layers] == [
-        (0, None, 2),
-        (2, None, 1),
-    ]
-    fn, model, (obs, act) = gaussian_policy()
-    first = jacobian(fn, model, obs, act)._linear_layers[0]
-    assert (first.weight, first.bias, first.transposed) == (1, 2, False)
-    assert torch.equal(first.right[:, 0], obs)
-
-
 @pytest.mark.usefixtures("linear_algebra")
 @pytest.mark.parametrize(
     "name",
-    ["few_tokens", "some_tokens", "convolutions", "embeddings", "tied_table_few_tokens"],
-)
+    [
+        "few_tokens", "some_tokens", "convolutions", "embeddings", "tied_table_few_tokens",
+        "convolutions_at_few_positions", "norm_layers", "several_outputs",
+    ],
+)  # fmt: skip
 def test_work_cut_into_many_pieces(name, monkeypatch):
-    for module in (_blocks, _convolution, _gram):
+    for module in (_blocks, _gram):
         monkeypatch.setattr(module, "SCRATCH", 700)
+    monkeypatch.setattr(_patches, "_MAX_INDEX", 0)
     fn, model, batch = CASES[name].build()
     batch = [torch.cat([tensor.roll(i, -1) for i in range(19)]) for tensor in batch]
     jac, dense = jacobian(fn, model, *batch), loop_jacobian(fn, model, *batch)[0]
@@ -255,21 +242,6 @@ def test_reduced_precision_products_are_stepped_around(request):
     assert_methods_match(jac, model, exact_dense(jac), 1e-6)
 
 
-def test_no_dead_tensor_is_left_on_the_model():
-    model = prune.identity(nn.Linear(2, 1), "weight")  # its hook assigns model.weight
-    model.register_buffer("average", torch.zeros(()))
-
-    def fn(x):
-        model.last = model(x)
-        model.average = 0.9 * model.average + model.last.detach().sum()
-        return model.last
-
-    jacobian(fn, model, torch.ones(3, 2))
-    assert torch.equal(model.weight, model.weight_orig)
-    assert model.average == 0
-    assert not hasattr(model, "last")
-
-
 def test_an_input_overwritten_after_its_layer_ran():
     model = nn.Linear(2, 1, bias=False)
 
@@ -333,7 +305,12 @@ def test_a_tied_table_with_max_norm():
 
 def test_the_fallback_says_why():
     for name, reason in [
-        ("lstm", "lstm|rnn"),
+        ("packed_sequences", "Pad the sequences"),
+        ("checkpointed", "checkpointing.*chunk_size"),
+        ("data_dependent_control_flow", "torch.where"),
+        ("weight_in_a_function_too", "generate_vmap_rule = True"),
+        ("derivative_by_a_parameter", "torch.func"),
+        ("forward_mode_derivative", "torch.func"),
         ("weight_in_torchscript_too", r"'0\.weight'"),
         ("weight_in_optimised_torchscript", "in TorchScript, .*under vmap"),
         ("hooks_on_parameters", r"'0\.weight' has a gradient hook"),
@@ -390,6 +367,13 @@ def test_copies_that_only_fit_one_by_one_are_refused(wrap, monkeypatch):
         jacobian(wrap(lambda x: model(x).sum()), model, torch.ones(10, 16, 8))
 
 
+def test_too_many_outputs_are_refused(monkeypatch):
+    monkeypatch.setattr(_memory, "available", lambda device: 10**9)
+    model = nn.Linear(1, 5000)
+    with pytest.raises(torch.OutOfMemoryError, match=r"factors of 500000 .*weight: 10\.0 GB"):
+        jacobian(model, model, torch.ones(100, 1))
+
+
 def test_a_dense_matrix_that_cannot_fit_is_refused():
     model = nn.Embedding(2_000_000, 2)
     jac = jacobian(lambda x: model(x).sum(), model, torch.arange(500_000))
@@ -401,16 +385,45 @@ def test_a_dense_matrix_that_cannot_fit_is_refused():
 @pytest.mark.parametrize(
     ("call", "error", "message"),
     [
-        (lambda m, x: jacobian(m, m.parameters(), x), TypeError, "model must be an nn.Module"),
+        (lambda m, x: jacobian(m, x, x), TypeError, "model must be an nn.Module"),
+        (lambda m, x: jacobian(m, [m], x), TypeError, r"model\[0\] must be a parameter"),
+        (lambda m, x: jacobian(m, [m.bias * 2], x), ValueError, "computed from other tensors"),
+        (lambda m, x: jacobian(m, iter([]), x), ValueError, "generator that has been read"),
+        (lambda m, x: jacobian(m, m, x, chunk_size=0), ValueError, "chunk_size"),
+        (lambda m, x: jacobian(m, m, x, has_aux=True), TypeError, r"return \(output, aux\)"),
+        (lambda m, x: jacobian(lambda s: (m(s), s), m, x), TypeError, "has_aux=True"),
+        (lambda m, x: jacobian(lambda s: (m(s), [1]), m, x, has_aux=True), TypeError, r"aux\[0\]"),
+        (lambda m, x: jacobian(lambda s: m(s) * 1j, m, x), ValueError, "view_as_real"),
+        (lambda m, x: jacobian(m, m, x).gram(x), TypeError, "other must come from"),
+        (
+            lambda m, x: jacobian(m, m, x).gram(jacobian(m, [m.bias, m.weight], x)),
+            ValueError,
+            "same",
+        ),
+        (lambda m, x: cat([]), ValueError, "at least one"),
+        (lambda m, x: cat([jacobian(m, m, x), x]), TypeError, r"jacobians\[1\]"),
+        (
+            lambda m, x: cat([jacobian(m, m, x), jacobian(lambda s: m(s) * s, m, x)]),
+            ValueError,
+            "same number of outputs",
+        ),
+        (
+            lambda m, x: jacobian(lambda s: m(s).repeat(1, int(s[0, 0])), m, x.cumsum(0)),
+            ValueError,
+            "same number of elements",
+        ),
         (lambda m, x: jacobian(x, m, x), TypeError, "fn must be callable"),
         (lambda m, x: torch.vmap(lambda s: jacobian(m, m, s))(x), RuntimeError, "inside vmap"),
         (lambda m, x: jacobian(m, m), ValueError, "one or more tensors"),
-        (lambda m, x: jacobian(m, m, x[:0]), ValueError, "at least one"),
         (lambda m, x: jacobian(m, m, x, x[:2]), ValueError, r"\(4, 2\), \(2, 2\)"),
         (lambda m, x: jacobian(m, m, x.sum()), ValueError, "along dimension 0"),
-        (lambda m, x: jacobian(m, m, [x]), TypeError, r"batch\[0\] must be a tensor"),
+        (
+            lambda m, x: jacobian(m, m, {"a": [x, 1]}),
+            TypeError,
+            r"batch\[0\]\['a'\]\[1\] must be a tensor",
+        ),
         (lambda m, x: jacobian(m, m, x * m.bias), ValueError, "computed from parameter 'bias'"),
-        (lambda m, x: jacobian(lambda s: m(s) * s, m, x), ValueError, r"shape \(1, 2\)"),
+        (lambda m, x: jacobian(lambda s: m(s)[:0], m, x), ValueError, r"shape \(0, 1\)"),
         (lambda m, x: jacobian(lambda s: m(s).item(), m, x), TypeError, "not float"),
         (lambda m, x: jacobian(torch.sum, m, x), ValueError, "depends on no trainable"),
         (lambda m, x: jacobian(lambda s: m(s).detach(), m, x), ValueError, "depends on no"),

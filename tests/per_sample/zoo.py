@@ -3,6 +3,7 @@
 from itertools import pairwise
 from typing import NamedTuple
 
+import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
@@ -53,6 +54,13 @@ def unvmappable(fn):
         return fn(*sample)
 
     return looped
+
+
+every_way = pytest.mark.parametrize(
+    ("wrap", "chunk_size"),
+    [(lambda fn: fn, None), (lambda fn: fn, 2), (unvmappable, None)],
+    ids=["vmap", "chunks", "loop"],
+)
 
 
 def tokens(count=4, vocabulary=30):
@@ -318,7 +326,7 @@ def checkpointed():
     return lambda x: checkpoint(model, x, use_reentrant=False).sum(), model, [torch.randn(N, 4)]
 
 
-@case(loops=True)
+@case
 def gradient_penalty():
     model = mlp(4, 8, 1)
 
@@ -329,7 +337,7 @@ def gradient_penalty():
     return fn, model, [torch.randn(N, 4)]
 
 
-@case(loops=True)
+@case
 def derivative_by_torch_func():
     model = mlp(4, 8, 2)
 
@@ -352,7 +360,7 @@ def forward_mode_derivative():
     return fn, model, [torch.randn(N, 4)]
 
 
-@case(loops=True)
+@case
 def lstm():
     m = bag(table=nn.Embedding(30, 4), lstm=nn.LSTM(4, 5, batch_first=True), head=nn.Linear(5, 2))
     return lambda x: m.head(m.lstm(m.table(x))[0][:, -1]).sin().sum(), m, [tokens()]
@@ -762,3 +770,193 @@ def lookups_with_full_slices():
 def lookups_of_some_columns():
     m = bag(table=torch.randn(30, 3))
     return lambda x: (m.table[x, 1:].sin() * m.table[x, x % 3, None]).sum(), m, [tokens()]
+
+
+def _recurrent(layer):
+    def fn(x):
+        output, state = layer(x if layer.batch_first else x.transpose(0, 1))
+        states = state if isinstance(state, tuple) else (state,)
+        return sum((part.flatten().cumsum(0)).sin().sum() for part in (output, *states))
+
+    return fn, layer, [torch.randn(N, 3, 14)]
+
+
+@case
+def stacked_gru():
+    return _recurrent(nn.GRU(14, 12, 2, batch_first=True, bidirectional=True))
+
+
+@case
+def projected_lstm():
+    return _recurrent(nn.LSTM(14, 12, 2, bidirectional=True, proj_size=9))
+
+
+@case
+def projected_lstm_without_bias():
+    return _recurrent(nn.LSTM(14, 12, bias=False, proj_size=9, dropout=0.0))
+
+
+@case
+def plain_rnns():
+    m = bag(
+        tanh=nn.RNN(4, 9, 2, dropout=0.5).eval(),
+        relu=nn.RNN(9, 9, nonlinearity="relu", bias=False),
+        start=torch.randn(2, 9),
+        target=nn.GRU(4, 9),
+    )
+
+    def fn(x):
+        with torch.no_grad():
+            target = m.target(x[0])[0]
+        return (m.relu(m.tanh(x[0], m.start)[0])[0] - target).sin().sum()
+
+    return fn, m, [torch.randn(N, 3, 4)]
+
+
+@case
+def recurrent_cells():
+    m = bag(
+        gru=nn.GRUCell(12, 12),
+        lstm=nn.LSTMCell(12, 12, bias=False),
+        tanh=nn.RNNCell(12, 12),
+        relu=nn.RNNCell(12, 12, nonlinearity="relu"),
+    )
+
+    def fn(x):
+        hidden, state = None, None
+        for step in x.unbind(1):
+            hidden = m.gru(step, hidden)
+            state = m.lstm(m.tanh(step, hidden), state)
+        return (m.relu(state[0][0], state[1][0])).sin().sum()
+
+    return fn, m, [torch.randn(N, 2, 12)]
+
+
+@case(loops=True)
+def packed_sequences():
+    layer = nn.GRU(4, 5, batch_first=True)
+
+    def fn(x, lengths):
+        return layer(nn.utils.rnn.pack_padded_sequence(x, lengths, True))[1].sin().sum()
+
+    return fn, layer, [torch.randn(N, 3, 4), torch.tensor([3, 1, 2, 3, 1])]
+
+
+@case
+def branches():
+    m = bag(table=nn.Embedding(30, 8), step=nn.Linear(8, 8), rare=nn.Linear(8, 8))
+
+    def fn(index, depth):
+        x = m.table(index[:, 0])
+        if index[0, -1] not in index or -1 in index:
+            raise AssertionError
+        while depth > 0:  # the deepest sample's layer is stored, and the others' factored
+            x, depth = m.step(x).tanh(), depth - 1
+        return (m.rare(x) if (index[0, 2] % 2 == 0).item() else x).sin().sum()
+
+    return fn, m, [tokens(), torch.tensor([2, 0, 1, 2, 4])]
+
+
+@case
+def laplacian_by_autograd():
+    model = nn.Sequential(nn.Linear(3, 8), nn.LayerNorm(8), nn.Tanh(), nn.Linear(8, 2))
+
+    def fn(x):
+        x.requires_grad = True
+        value = model(x)
+        (slope,) = torch.autograd.grad(value, x, value.detach().cos(), create_graph=True)
+        rows = [torch.autograd.grad(slope[0, i], x, create_graph=True)[0][0, i] for i in range(3)]
+        return sum(rows) + value.sum()
+
+    return fn, model, [torch.randn(N, 3)]
+
+
+@case
+def derivative_by_a_hidden_layer():
+    m = bag(table=nn.Embedding(30, 4), net=mlp(4, 6, 1))
+
+    def fn(index):
+        hidden = m.table(index).transpose(0, 2).contiguous()
+        value = m.net(hidden.transpose(0, 2)).sin().sum()
+        (fixed,) = torch.autograd.grad(value, hidden, retain_graph=True)
+        (slope,) = torch.autograd.grad(value, hidden, create_graph=True)
+        return (slope * hidden + fixed * slope.exp()).sum()
+
+    return fn, m, [tokens()]
+
+
+@case(loops=True)
+def derivative_by_a_parameter():
+    model = mlp(4, 6, 1)
+
+    def fn(x):
+        (slope,) = torch.autograd.grad(model(x).sum(), model[0].weight, create_graph=True)
+        return slope.square().sum()
+
+    return fn, model, [torch.randn(N, 4)]
+
+
+@case
+def hessian_by_torch_func():
+    m = bag(net=mlp(3, 6, 4), mix=torch.randn(2, 4), table=nn.Embedding(30, 3, padding_idx=2))
+
+    def fn(x, index):
+        def u(point):
+            return (m.net(point * m.table(index[0])) @ m.mix.T).sin().sum()
+
+        tangent = torch.func.jvp(u, (x[0],), (x[0].cos(),))[1]
+        slopes = torch.func.grad(u)(x[0]) * torch.func.vjp(u, x[0])[1](tangent)[0]
+        return torch.func.hessian(u)(x[0]).trace() + slopes.sum()
+
+    return fn, m, [torch.randn(N, 3), tokens()]
+
+
+@case
+def convolutions_at_few_positions():
+    model = nn.Sequential(
+        nn.Conv2d(6, 24, 3, stride=2, padding=1), nn.Tanh(),
+        nn.Conv2d(24, 20, (2, 3), dilation=(1, 2), padding=(0, 2)), nn.Tanh(),
+        nn.Conv2d(20, 8, (2, 3)),
+    )  # fmt: skip
+    return scalar(model, 6, 5, 5)
+
+
+@case
+def convolution_used_twice():
+    layer = nn.Conv1d(16, 16, 3, padding=1)
+    return lambda x: layer(layer(x).tanh()[..., :2]).sin().sum(), layer, [torch.randn(N, 16, 3)]
+
+
+@case
+def fused_attention():
+    m = bag(layer=nn.Linear(4, 4), bias=torch.randn(2, 3, 3), query=torch.randn(3, 4))
+    attend = F.scaled_dot_product_attention
+
+    def fn(x, mask):
+        h = m.layer(x)
+        results = [
+            attend(h, x, h, is_causal=True, scale=0.3),
+            attend(h, h, x, mask[:, None, None]),
+            attend(h, h, h, attn_mask=m.bias),
+            attend(h, h[:, :1], h[:, :1], enable_gqa=True),
+            attend(m.query, h[0, 0], h[0, 1], mask),
+            attend(m.query, h[0], h),
+        ]
+        return sum(result.sin().sum() for result in results)
+
+    return (
+        fn,
+        m,
+        [torch.randn(N, 2, 3, 4), (torch.rand(N, 3) < 0.5) | torch.tensor([1, 0, 0]).bool()],
+    )
+
+
+@case
+def several_outputs():
+    m = bag(
+        table=nn.Embedding(30, 100),
+        net=mlp(100, 100, 3),
+        scale=torch.ones(3),
+        x=torch.randn(100, 3),
+    )
+    return lambda i: m.net(m.table(i).sum(1)) * m.scale + m.table(i[:, 0]) @ m.x, m, [tokens()]

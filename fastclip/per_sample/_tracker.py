@@ -2,19 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+import collections
+import functools
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple, TypeGuard
 
 import torch
 from torch import Tensor, nn
-from torch._C import _functorch
 
-from fastclip.per_sample import _memory
-from fastclip.per_sample._parts import Part, Whole
+from fastclip.per_sample import _private
+from fastclip.per_sample._parts import Gradients, Part
+from fastclip.per_sample._problem import Problem
 from fastclip.per_sample._tape import Tape
 
 
-class Known(NamedTuple):
+class ParameterRef(NamedTuple):
     """A tensor that is a trainable parameter, or the transpose of one."""
 
     position: int
@@ -26,49 +28,59 @@ def is_dense(value: object) -> TypeGuard[Tensor]:
 
 
 def is_batched(value: Tensor) -> bool:
-    return _functorch.is_batchedtensor(value)
+    return _private.is_batched(value)
 
 
 def unwrapped(value: Tensor) -> Tensor:
     """What autograd sees of ``value``."""
-    return _functorch.get_unwrapped(value) if is_batched(value) else value
+    return _private.get_unwrapped(value) if is_batched(value) else value
 
 
-class Uses:
+def _place(device: torch.device, dtype: torch.dtype, tensor: Tensor) -> Tensor:
+    return tensor.to(device, dtype if tensor.is_floating_point() else None).contiguous()
+
+
+class Tracker:
     """Recognises parameters by identity, and holds the taps on their uses.
 
     Taps are made beneath ``vmap``, on tensors that have the sample dimension first. In the loop
     over single samples there is no ``vmap``: ``lower`` and ``lift`` do nothing, and N is 1.
     """
 
-    def __init__(self, names: Sequence[str], parameters: Sequence[Tensor], samples: int) -> None:
+    def __init__(self, problem: Problem, samples: int, *, tap_layers: bool = True) -> None:
         self.tape = Tape()
         self.samples = samples
-        self._names, self._parameters = names, parameters
-        self._level = _functorch.maybe_current_level()
+        # A reader must not hold the tracker, which holds it: memory would wait for the GC.
+        self.place = functools.partial(_place, problem.device, problem.dtype)
+        self.tap_layers = tap_layers  # or else every weight but a table gets a copy a sample
+        self.tapped_a_layer = False
+        # For each parameter, elements a sample: of its factors, and of what they are cut from.
+        self.factor_sizes: dict[int, int] = collections.defaultdict(int)
+        self.source_sizes: dict[int, int] = collections.defaultdict(int)
+        self._problem, self._parameters = problem, problem.parameters
+        self._level = _private.current_level()
         self._known = {  # a subclass may redefine any operation, so it is left to autograd
-            id(parameter): Known(position, False)
-            for position, parameter in enumerate(parameters)
+            id(parameter): ParameterRef(position, False)
+            for position, parameter in enumerate(self._parameters)
             if type(parameter) in (nn.Parameter, Tensor)
         }
         self._transposes: list[Tensor] = []  # kept alive, so that their ids stay theirs
         self._exposed: set[int] = set()
         self._copies: dict[int, Tensor] = {}
-        self._stored_bytes: dict[str, int] = {}
 
     @property
     def vmapped(self) -> bool:
         return self._level is not None
 
     def inside_another_transform(self) -> bool:
-        return _functorch.maybe_current_level() != self._level
+        return _private.current_level() != self._level
 
-    def find(self, value: Any) -> Known | None:
+    def find(self, value: Any) -> ParameterRef | None:
         """None for a parameter too, while ``fn`` has it frozen."""
         known = self._known.get(id(value))
         return known if known is not None and value.requires_grad else None
 
-    def find_matrix(self, value: object) -> Known | None:
+    def find_matrix(self, value: object) -> ParameterRef | None:
         known = self.find(value)
         if known is None:
             return None
@@ -85,9 +97,9 @@ class Uses:
                 found += self.positions(value)
         return found
 
-    def add_transpose(self, view: Tensor, of: Known) -> Tensor:
+    def add_transpose(self, view: Tensor, of: ParameterRef) -> Tensor:
         self._transposes.append(view)
-        self._known[id(view)] = Known(of.position, not of.transposed)
+        self._known[id(view)] = ParameterRef(of.position, not of.transposed)
         return view
 
     def expose(self, tensor: Tensor) -> None:
@@ -105,37 +117,36 @@ class Uses:
         return self._exposed | {
             known.position
             for tensor in (*self._parameters, *self._transposes)
-            if tensor._backward_hooks and (known := self.find(tensor)) is not None
+            if _private.gradient_hooks(tensor) and (known := self.find(tensor)) is not None
         }
 
     def lower(self, tensor: Tensor, use: str) -> Tensor:
         """``tensor`` beneath vmap, with the sample dimension first."""
         if self._level is None:
             return tensor
-        return _functorch._remove_batch_dim(self.swap(tensor, use), self._level, self.samples, 0)
+        return _private.remove_batch_dim(self.swap(tensor, use), self._level, self.samples, 0)
 
     def lift(self, tensor: Tensor) -> Tensor:
-        return tensor if self._level is None else _functorch._add_batch_dim(tensor, 0, self._level)
+        return tensor if self._level is None else _private.add_batch_dim(tensor, 0, self._level)
 
     def save(self, lowered: Tensor, dtype: torch.dtype) -> Callable[[], Tensor]:
         """A getter for the present values of ``lowered``, in the ``dtype`` that it is used in."""
         # Memory that differs by sample was allocated under vmap, and nothing outside can write it.
         private = self.vmapped and self.samples > 1 and lowered.stride(0) != 0
         saved = lowered.detach().to(dtype, copy=not private).contiguous()
-        version = saved._version
+        version = _private.version(saved)
 
         def get() -> Tensor:
-            if saved._version != version:
+            if _private.version(saved) != version:
                 raise RuntimeError("the input of a layer was later modified in place")
             return saved
 
         return get
 
-    def reserve(self, position: int) -> None:
-        """Refuse now if this parameter cannot be stored beside the others that will be."""
-        parameter = self._parameters[position]
-        self._stored_bytes[self._names[position]] = _memory.stored_bytes(parameter)
-        _memory.require_copies(parameter.device, self.samples, self._stored_bytes)
+    def expect_factors(self, position: int, size: int, source_size: int | None = None) -> None:
+        """Note what a tap will read, so that memory can be checked before the backward pass."""
+        self.factor_sizes[position] += size
+        self.source_sizes[position] += size if source_size is None else source_size
 
     def swap(self, value: Any, use: str) -> Any:
         """``value``, with each parameter in it replaced by a view that vmap takes as per-sample."""
@@ -151,12 +162,14 @@ class Uses:
         return copy.T if known.transposed else copy
 
     def _copy(self, position: int, use: str) -> Tensor:
-        self.reserve(position)
-        parameter = self._parameters[position]
-        copies = parameter.expand(self.samples, *parameter.shape)
+        self._problem.reserve([position])
+        parameter, place = self._parameters[position], self.place
 
         def read(grad: Tensor) -> Iterator[tuple[int, Part]]:
-            yield position, Whole(grad.reshape(len(grad), parameter.numel()), f"used by {use}")
+            values = place(grad).view(len(grad), parameter.numel())
+            yield position, Gradients(values, f"used by {use}")
 
-        self.tape.tap_node(copies, copies.shape, (), read)
-        return self.lift(copies)
+        with _private.outside_transforms():  # or one that fn has started would claim the copies
+            copies = parameter.expand(self.samples, *parameter.shape)
+            self.tape.tap_node(copies, copies.shape, (), read)
+            return self.lift(copies)

@@ -1,0 +1,1 @@
+"""Per-sample gradients of awkward models, each beside its reference."""

@@ -1,0 +1,175 @@
+"""The checked arguments of one ``jacobian`` call."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from fastclip._arguments import as_count
+from fastclip._flat import refuse_dtensor
+from fastclip.per_sample import _memory, _private
+from fastclip.per_sample._tape import Tape
+from fastclip.per_sample._trees import map_tensors, named_tensors
+
+Model = nn.Module | Iterable[Tensor] | Iterable[tuple[str, Tensor]]
+Samples = slice | Tensor  # a range of the batch, or indices on the CPU
+
+
+def _named_parameters(model: Any) -> Iterable[tuple[str, Any]]:
+    if isinstance(model, nn.Module):
+        return model.named_parameters()
+    if isinstance(model, Mapping):
+        return model.items()
+    if isinstance(model, nn.Parameter) or (isinstance(model, Tensor) and model.requires_grad):
+        return [("model", model)]
+    if isinstance(model, Tensor) or not isinstance(model, Iterable):
+        raise TypeError(
+            f"model must be an nn.Module or an iterable of parameters, not {type(model).__name__}; "
+            "the call is jacobian(fn, model, *batch)"
+        )
+    return [
+        item if isinstance(item, tuple) and len(item) == 2 else (f"model[{i}]", item)
+        for i, item in enumerate(model)
+    ]
+
+
+def _trainable(model: Model) -> list[tuple[str, Tensor]]:
+    found: dict[int, tuple[str, Tensor]] = {}
+    for name, parameter in _named_parameters(model):
+        if not isinstance(parameter, Tensor):
+            raise TypeError(
+                f"{name} must be a parameter, not {type(parameter).__name__}; pass a module, or "
+                "the parameters of several in one list"
+            )
+        if not parameter.requires_grad:
+            continue
+        refuse_dtensor(parameter, f"parameter '{name}'")
+        if nn.parameter.is_lazy(parameter):
+            raise ValueError(f"parameter '{name}' is not initialised; run the model once first")
+        if parameter.is_complex() or parameter.layout != torch.strided:
+            raise TypeError(
+                f"parameter '{name}' is {parameter.dtype} with layout {parameter.layout}; "
+                "jacobian takes real, dense parameters"
+            )
+        if not parameter.is_leaf:
+            raise ValueError(f"'{name}' was computed from other tensors; pass those instead")
+        found.setdefault(id(parameter), (str(name), parameter))
+    if not found:
+        raise ValueError(
+            "model has no trainable parameters; unfreeze those to differentiate, and pass no "
+            "generator that has been read before"
+        )
+    return list(found.values())
+
+
+class Problem:
+    """What to differentiate, by which parameters, on which samples."""
+
+    def __init__(
+        self,
+        fn: Callable[..., Any],
+        model: Model,
+        batch: Sequence[Any],
+        *,
+        has_aux: bool,
+        chunk_size: int | None,
+    ) -> None:
+        if not callable(fn):
+            raise TypeError(f"fn must be callable, not {type(fn).__name__}")
+        if _private.current_level() is not None:
+            raise RuntimeError("jacobian cannot run inside vmap or grad; call it outside them")
+        named = _trainable(model)
+        self.fn, self.batch, self.has_aux = fn, tuple(batch), has_aux
+        self.module = model if isinstance(model, nn.Module) else None
+        self.chunk_size = None if chunk_size is None else as_count(chunk_size, "chunk_size")
+        self.names = [name for name, _ in named]
+        self.parameters = [parameter for _, parameter in named]
+        self.positions = {id(p): position for position, p in enumerate(self.parameters)}
+        self.samples = self._count_samples()
+        self.device = self.parameters[0].device
+        double = any(parameter.dtype == torch.float64 for parameter in self.parameters)
+        self.dtype = torch.float64 if double else torch.float32
+        self._outputs = 1  # elements that fn returns for a sample, once it has run
+        self._reserved: set[int] = set()
+
+    def _count_samples(self) -> int:
+        shapes = []
+        for path, tensor in named_tensors(self.batch, "batch"):
+            if tensor.grad_fn is not None and (used := self.among(Tape().survey(tensor).leaves)):
+                raise ValueError(
+                    f"{path} was computed from parameter '{self.names[used[0]]}'; detach it if "
+                    "it is data, or compute it inside fn if its gradient should count"
+                )
+            shapes.append(tuple(tensor.shape))
+        if () in shapes or len({shape[0] for shape in shapes}) != 1:
+            raise ValueError(
+                "batch must be one or more tensors with the same number of samples along "
+                f"dimension 0, but has shapes {shapes}"
+            )
+        return shapes[0][0]
+
+    def among(self, leaves: Iterable[Tensor]) -> list[int]:
+        """The positions of the parameters among ``leaves`` that are trainable now."""
+        trainable = [id(leaf) for leaf in leaves if leaf.requires_grad]
+        return sorted(self.positions[key] for key in trainable if key in self.positions)
+
+    def arguments(self, take: Callable[[Tensor], Tensor]) -> tuple[Any, ...]:
+        """Copies of ``take`` of each tensor, since fn may write to them and then run again."""
+
+        def copied(tensor: Tensor) -> Tensor:
+            copy = take(tensor.detach()).clone().requires_grad_(tensor.requires_grad)
+            return copy if tensor.is_leaf else copy.clone()
+
+        return map_tensors(copied, self.batch)
+
+    def split_result(self, result: Any) -> tuple[Tensor, Any]:
+        """What ``fn`` returned for one sample, as a vector and the auxiliary values."""
+        output, aux = result, None
+        if self.has_aux:
+            if not isinstance(result, (tuple, list)) or len(result) != 2:
+                raise TypeError(
+                    f"with has_aux, fn must return (output, aux), not this {type(result).__name__}"
+                )
+            output, aux = result
+            dict(named_tensors(aux, "aux"))  # raises for anything but tensors
+        if not isinstance(output, Tensor):
+            advice = "; stack several outputs, or pass has_aux=True" * isinstance(output, tuple)
+            raise TypeError(f"fn must return a tensor, not {type(output).__name__}{advice}")
+        if output.is_complex():
+            raise ValueError(
+                f"fn returned {output.dtype}, and the rows of H are real; return "
+                "torch.view_as_real(output), which gives a row to each of the two parts"
+            )
+        if output.numel() == 0:
+            raise ValueError(f"fn must return some elements, not shape {tuple(output.shape)}")
+        return output.reshape(-1), aux
+
+    def reserve(self, positions: Iterable[int]) -> None:
+        """Refuse now if these parameters cannot be stored beside the others that will be."""
+        if self._reserved.issuperset(positions := set(positions)):
+            return
+        self._reserved |= positions
+        needs = {
+            self.names[at]: self.parameters[at].numel() * self.dtype.itemsize
+            for at in sorted(self._reserved)
+        }
+        in_flight = min(self.chunk_size or self.samples, self.samples)
+        _memory.require_stored(self.device, self.samples * self._outputs, in_flight, needs)
+
+    def reserve_outputs(self, outputs: int, factor_sizes: Mapping[int, int]) -> None:
+        """Refuse now if ``outputs`` rows a sample cannot be held, with factors of these sizes."""
+        self._outputs, rows = outputs, self.samples * outputs
+        stored, self._reserved = self._reserved, set()
+        self.reserve(stored)
+        needs = {self.names[at]: rows * n * self.dtype.itemsize for at, n in factor_sizes.items()}
+        job = f"keeping the factors of {rows} per-sample gradients"
+        _memory.require(self.device, job, needs, "use fewer samples or outputs")
+
+    def start_over(self) -> None:
+        """Forget a pass that was cut short, perhaps while ``fn`` had some parameters frozen."""
+        self._reserved.clear()
+        for parameter in self.parameters:
+            parameter.requires_grad = True
