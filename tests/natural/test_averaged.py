@@ -20,7 +20,7 @@ def build(kind, model, decay=0.7, refresh=3):
 
 
 @pytest.mark.parametrize("kind", KINDS)
-@pytest.mark.parametrize("tokens", [1, 2])
+@pytest.mark.parametrize("tokens", [1, 2, 9])
 @pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-5), (torch.float64, 1e-11)])
 def test_running_estimate_matches_dense(kind, tokens, dtype, tolerance):
     model = dense.Tiny().to(dtype)
@@ -149,15 +149,23 @@ def test_a_batch_that_is_not_finite_is_left_out(kind):
     dense.assert_holds(fisher, dense.estimate(kind, model, good, 0.7, 3))
 
 
-def test_a_layer_with_many_tokens_gets_the_diagonal_and_says_so():
+def test_print_lists_the_forms():
     model = dense.Tiny()
-    fisher = natural.KFAC(model, decay=0)
+    fisher = natural.KFAC(model)
     fisher.update(dense.jacobian(model, dense.sample()))
     assert "Kronecker  first.weight, first.bias" in repr(fisher)
     assert "diagonal   gain" in repr(fisher)
-    fisher.update(dense.jacobian(model, batch := dense.sample(tokens=9)))
-    assert "Kronecker" not in repr(fisher)
-    dense.assert_holds(fisher, dense.estimate("Diagonal", model, [batch]))
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_an_empty_batch_changes_no_average(kind):
+    model, batches = dense.Tiny(), [dense.sample(), dense.sample()]
+    fisher = build(kind, model)
+    for batch in batches:
+        fisher.update(dense.jacobian(model, dense.sample(0)))
+        fisher.load_state_dict(fisher.state_dict())
+        fisher.update(dense.jacobian(model, batch))
+    dense.assert_holds(fisher, dense.estimate(kind, model, batches, 0.7, 3))
 
 
 def test_unused_layers_keep_their_estimate_and_frozen_ones_are_skipped():

@@ -47,7 +47,23 @@ def test_whole_pickles_go_on_as_they_did(pickles, when, kind):
     if when == "updated":
         batches[0] = None
     for batch, expected in zip(batches, pickles["steps"][kind], strict=True):
-        torch.testing.assert_close(step_after(fisher, model, batch), expected, rtol=1e-4, atol=1e-5)
+        # The first 18 elements are of the layers that had a diagonal, and now get factors.
+        same = slice(18 if "KFAC" in kind and batch is not None else 0, None)
+        step = step_after(fisher, model, batch)
+        torch.testing.assert_close(step[same], expected[same], rtol=1e-4, atol=1e-5)
+
+
+@pytest.mark.parametrize("kind", ["KFAC", "EKFAC"])
+def test_layers_saved_with_a_diagonal_open_whole_and_then_get_factors(pickles, kind):
+    model, batch = pickles["model"], pickles["batches"][1]
+    loaded, fresh = (getattr(natural, kind)(model, damping=0.3) for _ in range(2))
+    loaded.load_state_dict(pickles["states"][kind])
+    expected = step_after(fresh, model, batch)[:18]
+    for fisher in (loaded, pickles["updated"][kind]):
+        assert "diagonal   0.weight" in repr(fisher)
+        torch.testing.assert_close(step_after(fisher, model), pickles["steps"][kind][0])
+        torch.testing.assert_close(step_after(fisher, model, batch)[:18], expected)
+        assert repr(fisher).count("Kronecker") == 3
 
 
 def test_a_kl_whose_graph_was_lost_in_pickling_is_not_taken_for_zero(pickles):

@@ -8,6 +8,7 @@ import torch
 from torch import nn
 
 from fastclip import natural
+from fastclip.per_sample import jacobian
 from tests.natural import dense
 from tests.natural.interrupts import assert_modes_survive_interrupts
 
@@ -58,6 +59,38 @@ def test_solve_leaves_its_argument_alone(case):
     kept = gradient.detach().clone()
     assert not case[0].solve(gradient).requires_grad
     assert torch.equal(gradient, kept)
+
+
+def test_several_outputs_add_up_within_a_sample(make):
+    model, (inputs, labels), vector = dense.Tiny(), dense.sample(), torch.randn(92)
+    once, twice = make(model), make(model)
+    once.update(dense.jacobian(model, (inputs, labels)))
+    twice.update(
+        jacobian(lambda x, y: dense.log_prob(model(x), y).expand(2), model, inputs, labels)
+    )
+    dense.assert_near(twice.matvec(vector), 2 * once.matvec(vector).double())
+
+
+def test_an_empty_batch_has_no_curvature(make):
+    model = dense.Tiny()
+    fisher = make(model)
+    fisher.update(dense.jacobian(model, dense.sample(0)))
+    dense.assert_holds(fisher, torch.zeros(92, 92).double())
+
+
+def test_autocast_is_ignored_in_compiled_code_too(make):
+    model, gradient = nn.Linear(5, 4), torch.randn(24)
+    jac = dense.jacobian(model, (torch.randn(9, 5), torch.randint(4, (9,))))
+    fisher = make(model, **({"iterations": 1} if make is natural.ConjugateGradient else {}))
+
+    def step():
+        fisher.update(jac)
+        return fisher.solve(gradient)
+
+    torch.compiler.reset()
+    with torch.autocast("cpu"):
+        compiled = torch.compile(step, backend="eager")()
+    dense.assert_near(compiled, step().double())
 
 
 def test_copies_give_the_same_steps(case):

@@ -347,6 +347,55 @@ def test_centring_that_leaves_nothing(size):
     torch.testing.assert_close(no_mean, advantages / 0.1)
 
 
+@pytest.mark.parametrize("hidden", [2, 32], ids=["parameter space", "sample space"])
+@pytest.mark.parametrize("center", [False, True])
+@pytest.mark.parametrize("damping", [0.1, 1e-5])
+def test_several_outputs_a_sample(hidden, center, damping):
+    model = mlp(4, hidden, 3)
+    jac = jacobian(model, model, torch.randn(50, 4))
+    advantages, ratio = torch.randn(50, 3) + torch.arange(3), torch.rand(50, 1) + 0.1
+    ratio[::7] = 0
+    options = {"damping": damping, "previous": torch.randn(jac.shape[1]), "center": center}
+    by_row = ratio.repeat(1, 3)
+    x = solve(jac, advantages, ratio=ratio[:, 0], **options)
+    expected_x, step = expected(
+        exact_dense(jac), advantages, by_row.flatten(), outputs=3, **options
+    )
+    assert relative_error(x, expected_x.view(50, 3)) < 1e-4
+    assert relative_error(jac.rmatvec(ratio * x / 50), step) < 1e-4
+    for same in (ratio, by_row, by_row.flatten()):
+        assert torch.equal(solve(jac, advantages.flatten(), ratio=same, **options), x.flatten())
+    both = torch.stack([advantages, advantages], 2)
+    for columns in (both, both.flatten(0, 1)):
+        pair = solve(jac, columns, ratio=ratio, **options)
+        assert pair.shape == columns.shape
+        assert relative_error(pair[..., 1].flatten(), expected_x) < 1e-4
+    with pytest.raises(ValueError, match=r"\(150,\) or \(50, 3\)"):
+        solve(jac, advantages[:, 0])
+    with pytest.raises(ValueError, match=r"\(150,\).*\(50,\), for each sample"):
+        solve(jac, advantages, ratio=ratio[:3, 0])
+
+
+@pytest.mark.parametrize("outputs", [1, 3])
+@pytest.mark.parametrize("center", [False, True])
+def test_an_empty_batch(outputs, center):
+    model, nothing = mlp(4, 8, outputs), torch.zeros(0)
+    jac = jacobian(model, model, torch.zeros(0, 4))
+    x = solve(jac, jac.output, ratio=nothing, previous=torch.ones(jac.shape[1]), center=center)
+    assert (x.shape, x.dtype) == (jac.output.shape, torch.float64)
+    assert not jac.rmatvec(x).any()
+    assert solve(torch.zeros(0, 5), nothing, center=center).shape == (0,)
+
+
+@pytest.mark.parametrize("size", [4, 200], ids=["parameter space", "sample space"])
+def test_a_centred_solve_looks_at_the_device_once(size, monkeypatch):
+    looks = []
+    monkeypatch.setattr(torch.Tensor, "tolist", lambda each: looks.append(each) or [0.0] * 3)
+    dense = torch.ones(90, size, device="meta")  # where any other look at a value raises
+    assert solve(dense, dense[:, 0], ratio=dense[:, 0], previous=dense[0], center=True).is_meta
+    assert len(looks) == 1
+
+
 def test_a_call_on_fake_tensors_leaves_nothing_behind():
     jac, model, advantages, ratio, previous = problem(samples=37)  # a size that is new to any cache
     with FakeTensorMode(allow_non_fake_inputs=True), warnings.catch_warnings():
