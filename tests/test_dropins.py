@@ -12,7 +12,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import fastclip
 from fastclip._backends.cpu import CpuBatch
 from tests.batches import make_batch
-from tests.oracle import assert_norm, assert_same, norm64, parameters_for
+from tests.oracle import assert_norm, assert_same, norm64, parameters_for, scaler_at
 
 
 def three_four():
@@ -282,3 +282,82 @@ def test_an_opaque_layout_is_refused_before_any_write(clip):
     with pytest.raises(NotImplementedError, match="mkldnn"):
         clip(parameters, 1.0)
     assert parameters[0].grad.tolist() == [5, 5]
+
+
+CALLS = {
+    "norm": lambda p: fastclip.clip_grad_norm_(p, 1.0),
+    "value": lambda p: fastclip.clip_grad_value_(p, 1.0),
+    "with_norm": lambda p: fastclip.clip_grads_with_norm_(p, 1.0, 2.0),
+    "adaptive": fastclip.adaptive_clip_grad_,
+    "Clipper": lambda p: fastclip.Clipper(p, 1.0).clip_(),
+}
+READS = {
+    "total": lambda p: fastclip.get_total_norm([each.grad for each in p]),
+    "differentiable": lambda p: fastclip.get_total_norm([p[2].grad], differentiable=True),
+    "stats": lambda p: fastclip.grad_stats({str(i): each for i, each in enumerate(p)}),
+    "flat": fastclip.flat_grads,
+    "from_flat": lambda p: fastclip.set_grads_from_flat(p, torch.zeros(6)),
+    "optimizer": lambda p: fastclip.optim.SGD(p).step(),
+}
+
+
+@pytest.mark.parametrize("offset", [0, 3])
+@pytest.mark.parametrize("name", CALLS | READS)
+def test_a_gradient_whose_storage_was_freed_raises(name, offset):
+    parameters = [*three_four(), torch.nn.Parameter(torch.ones(4))]
+    parameters[2].grad = torch.ones(8)[offset : offset + 4]
+    parameters[2].grad.untyped_storage().resize_(0)
+    try:
+        with pytest.raises(RuntimeError, match="storage of only 0 bytes"):
+            (CALLS | READS)[name](parameters)
+    finally:
+        parameters[2].grad.untyped_storage().resize_(32)  # Or a failure's report would crash.
+    assert values(parameters[:2]) == [3, 4]
+
+
+@pytest.mark.parametrize("name", CALLS)
+def test_gradients_in_place_of_parameters_warn(name):
+    with pytest.warns(UserWarning, match="pass their parameters") as seen:
+        CALLS[name]([torch.ones(2)])
+    assert name == "Clipper" or seen[0].filename == __file__
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        CALLS[name]([torch.nn.Parameter(torch.ones(2), requires_grad=False)])
+        CALLS[name]([torch.ones(2), torch.ones(2, requires_grad=True)])
+
+
+@pytest.mark.parametrize("order", [1.0, 2.0, 3.0, inf])
+def test_the_differentiable_norm(order):
+    def norm(*tensors):
+        return fastclip.get_total_norm(tensors, order, differentiable=True)
+
+    tensors = [torch.randn(n, dtype=torch.float64, requires_grad=True) for n in (3, 0, 2)]
+    assert_norm(norm(*tensors), norm64(tensors, order))
+    assert torch.autograd.gradcheck(norm, tensors)
+    assert torch.autograd.gradgradcheck(norm, tensors)
+    zeros = [torch.zeros(2, requires_grad=True), torch.zeros(1, requires_grad=True)]
+    assert torch.cat(torch.autograd.grad(norm(*zeros), zeros)).tolist() == [0, 0, 0]
+    large = torch.full((4,), 6e4, dtype=torch.float16, requires_grad=True)
+    assert norm(large).dtype == torch.float32
+    assert_norm(norm(large), norm64([large], order))
+    with pytest.raises(NotImplementedError, match="plain dense"):
+        norm(torch.ones(2).to_sparse())
+
+
+def test_the_torch_back_end_makes_as_many_calls_for_any_length():
+    def calls(count):
+        seen = []
+
+        class Logging(TorchDispatchMode):
+            def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+                seen.append(func)
+                return func(*args, **(kwargs or {}))
+
+        parameters = parameters_for([torch.ones(3) for _ in range(count)])
+        clipper = fastclip.Clipper(torch.optim.SGD(parameters), 1.0, scaler=scaler_at(2.0))
+        with Logging():
+            fastclip.clip_grad_norm_(parameters, 1.0)
+            clipper.clip_()
+        return len(seen)
+
+    assert calls(2) == calls(148)

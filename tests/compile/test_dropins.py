@@ -204,3 +204,14 @@ def test_a_clipper_under_dynamic_shapes():
     clipper = fastclip.Clipper(parameters_for([grad]), 1.0)
     assert torch.compile(clipper.clip_, fullgraph=True, dynamic=True, backend="aot_eager")()[0] == 5
     torch.testing.assert_close(grad, torch.tensor([0.6, 0.8]))
+
+
+def test_two_compilations_serve_every_clip_value():
+    grad = torch.empty(8)
+    parameters = parameters_for([grad])
+    clamp = torch.compile(lambda x: fastclip.clip_grad_value_(parameters, x), fullgraph=True)
+    for i, clip_value in enumerate([0.1, 0.2, 0.3, 0.7, 0.0]):
+        expected = grad.normal_().clamp(-clip_value, clip_value)
+        with torch.compiler.set_stance("fail_on_recompile" if i > 1 else "default"):
+            clamp(clip_value)
+        assert_same(grad, expected)

@@ -83,7 +83,7 @@ def test_a_missing_native_module_says_how_to_build_it(tmp_path):
 
 
 def test_import_loads_nothing_heavy():
-    heavy = "{'triton', 'torch._dynamo', 'torch.distributed.tensor'}"
+    heavy = "{'triton', 'torch._dynamo', 'torch.distributed.tensor', 'fastclip.per_sample'}"
     code = "import sys, torch; old = set(sys.modules); import fastclip; "
     code += f"print({heavy} & (set(sys.modules) - old))"
     assert python("-c", code).stdout.strip() == "set()"

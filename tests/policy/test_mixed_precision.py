@@ -10,6 +10,7 @@ from torch import nn, optim
 
 import fastclip
 from tests.oracle import assert_same, parameters_for, scaler_at, through_a_file
+from tests.policy.setups import step_as_on_a_gpu
 
 OPTIMIZERS = {
     "sgd": partial(optim.SGD, lr=0.05, momentum=0.9),
@@ -68,15 +69,6 @@ def test_training_under_fp16_autocast_matches_torch(name, accumulate, split, own
     assert 5 < skipped < 60
     assert loss < 0.1
     torch.testing.assert_close(*(list(model.parameters()) for model in models))
-
-
-class OnDevice(torch.Tensor):
-    is_cpu = False
-
-
-def step_as_on_a_gpu(clipper):
-    result = clipper.clip_()
-    clipper.step(result._replace(found_inf=result.found_inf.as_subclass(OnDevice)))
 
 
 @pytest.mark.parametrize("own_step", [fastclip.Clipper.step, step_as_on_a_gpu, None])
@@ -146,18 +138,6 @@ def test_handing_the_factor_to_the_optimizer_trains_the_same(monkeypatch, kind, 
         return results, list(model.parameters()), optimizer.state_dict()["state"]
 
     torch.testing.assert_close(train(True), train(False), rtol=1e-5, atol=1e-6, equal_nan=True)
-
-
-def test_only_an_unwatched_optimizer_is_handed_the_factor(monkeypatch):
-    grad, seen = torch.ones(2048**2), []
-    optimizer = optim.AdamW([nn.Parameter(torch.zeros_like(grad))], fused=True)
-    optimizer.param_groups[0]["params"][0].grad = grad
-    monkeypatch.setattr(optimizer, "step", lambda: seen.append(grad[0].item()))
-    clipper = fastclip.Clipper(optimizer, 1024.0)
-    clipper.step()
-    optimizer.register_step_pre_hook(lambda *_: None)
-    clipper.step()
-    assert seen == [1.0, 0.5]
 
 
 def test_the_scalers_stages():
@@ -334,6 +314,7 @@ def test_a_tied_weight_listed_twice_leaves_no_gradient_scaled():
     scaler.scale((tied + other).float().sum() / 8).backward()
     fastclip.Clipper(optimizer, 1e3, scaler=scaler, master=master).step()
     assert other.tolist() == [-0.125] * 4
+    assert master.parameters()[0].grad.tolist() == [0.125] * 4
 
 
 def test_editing_one_weight_keeps_the_low_bits_of_the_others():

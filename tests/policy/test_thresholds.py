@@ -14,7 +14,7 @@ from tests.oracle import through_a_file
 RULES = [fastclip.Percentile(73, 10, 2.0, low=0.9, high=1.4), fastclip.ZScore(warmup=8, high=30)]
 
 
-@pytest.fixture(params=["cpu", "torch"], ids=["floats", "tensors, as on a GPU"])
+@pytest.fixture(params=["cpu", "torch"], ids=["kernels", "torch operations"])
 def arithmetic(request):
     with fastclip.use_backend(request.param):
         yield
@@ -70,8 +70,8 @@ def test_zscore(arithmetic, alpha, z, warmup, high):
 
 
 @pytest.mark.parametrize("rule", RULES)
-@pytest.mark.parametrize("gap", [nan, inf, None])
-def test_a_bad_or_empty_step_leaves_no_trace(arithmetic, rule, gap):
+@pytest.mark.parametrize("gap", [nan, inf, 0.0, None])
+def test_a_bad_zero_or_empty_step_leaves_no_trace(arithmetic, rule, gap):
     norms = spiky(40)
     limits = Run(rule).limits([*norms[:3], gap, *norms[3:20], gap, *norms[20:]])
     assert limits[:3] + limits[4:21] + limits[22:] == Run(rule).limits(norms)
@@ -86,7 +86,7 @@ def test_zscore_catches_up_with_a_lasting_rise():
 
 @pytest.mark.parametrize("rule", RULES)
 @pytest.mark.parametrize("stop", [4, 30])
-@pytest.mark.parametrize("backend", ["cpu", "torch"], ids=["floats", "tensors, as on a GPU"])
+@pytest.mark.parametrize("backend", ["cpu", "torch"], ids=["kernels", "torch operations"])
 def test_resumes_bit_for_bit(rule, stop, backend):
     norms, first, second = spiky(80), Run(rule), Run(rule)
     first.limits(norms[:stop])
@@ -110,6 +110,40 @@ def test_format_version_1_loads():
         assert run.limits([18.0]) == pytest.approx([limit])
 
 
+def test_a_norm_after_only_zeros_passes_whole(arithmetic):
+    assert Run(fastclip.ZScore()).limits([0.0] * 30 + [1.0])[-1] == inf
+
+
+def test_format_1_may_have_recorded_only_zeros():
+    run, saved = Run(fastclip.ZScore()), {"rule": "ZScore", "state": torch.tensor([30.0, 0, 0])}
+    run.clipper.load_state_dict({"format_version": 1, "threshold": saved})
+    assert run.limits([1.0]) == [inf]
+
+
+@pytest.mark.parametrize(
+    ("kind", "state"),
+    [
+        *(("ZScore", each) for each in ([9, -1, 1], [9, 1, -1], [-9, 1, 1], [9.5, 1, 1])),
+        *(("ZScore", each) for each in ([0, 1, 0], [1, 1, 1], [9, nan, 1])),
+        *(("Percentile", each) for each in ([1, -1, 1], [-2, 1, 1], [1, 1, -1], [1, inf, 1])),
+        *(("skips", each) for each in ([1, 2], [-1, -1], [1.0, 0], None)),
+    ],
+)
+def test_a_history_that_no_run_could_have_made_is_refused(kind, state):
+    run = Run(fastclip.ZScore() if kind == "ZScore" else fastclip.Percentile(50, 3, 1.0))
+    saved = run.clipper.state_dict()
+    run.limits([2.0, nan, 3.0])
+    before = run.clipper.state_dict()
+    if kind == "skips":
+        saved["skips"] = state
+    else:
+        saved["threshold"]["state"] = torch.tensor(state, dtype=torch.float64)
+    with pytest.raises(ValueError, match=r"no run|not finite"):
+        run.clipper.load_state_dict(saved)
+    assert torch.equal(run.clipper.state_dict()["threshold"]["state"], before["threshold"]["state"])
+    assert run.clipper.skipped_steps == 1
+
+
 def test_state_that_does_not_fit():
     state = Run(RULES[0]).clipper.state_dict()
     for rule, saved, words in [
@@ -129,6 +163,7 @@ def test_state_that_does_not_fit():
         {"q": 101},
         {"q": nan},
         {"window": 0},
+        {"window": 10**9},
         {"initial": -1},
         {"low": 2, "high": 1},
         {"alpha": 2},
