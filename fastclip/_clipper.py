@@ -11,17 +11,17 @@ from torch.compiler import is_dynamo_compiling
 from torch.nn import Module
 from torch.optim import Optimizer
 
-from fastclip import _torch
 from fastclip._arguments import as_list, check_tensors, is_dtensor
-from fastclip._backends.batch import Batch, KernelBatch, Report
+from fastclip._backends.batch import Report
 from fastclip._backends.gpu import is_capturing
 from fastclip._format import check_format
+from fastclip._loss_scaling import LossScaling, refuse_float16
 from fastclip._master import MasterWeights
 from fastclip._native import C
 from fastclip._policy import Limit, Policy, names_in
 from fastclip._result import ClipResult, result_of
 from fastclip._skips import Named, at_fault
-from fastclip._stepping import Handover, guard_state, lends_to, shadowing
+from fastclip._stepping import Handover, lends_to, shadowing
 from fastclip._thresholds import History
 from fastclip._wrappers import Held, is_optimizer
 
@@ -97,30 +97,15 @@ class Clipper:
 
         if self._scaler is not None:
             self._optimizers("`scaler`")
-            _torch.check_scaler(self._scaler)
-        scalers = [self._scaler, *(held.scaler for held in self._held)]
-        enabled = {each for each in scalers if each is not None and each.is_enabled()}
-        if len(enabled) > 1:
-            raise ValueError("`scaler` and the optimizers' wrappers must all have the same scaler")
-        self._scaler = scaler = enabled.pop() if enabled else None
-        self._wrappers_scale = any(held.scaler is not None for held in self._held)
-        if scaler is not None:
-            _torch.check_scaler(scaler)
-            has_group = self._policy.process_group is not None
-            sharded = has_group or any(map(is_dtensor, self._parameters()))
-            if hasattr(scaler, "process_group") and not sharded:
-                raise ValueError(
-                    f"under a {type(scaler).__name__}, an overflow on one rank must reach them "
-                    "all: pass process_group=model.process_group"
-                )
-            for held in self._held:
-                guard_state(held.inner)
+        has_group = self._policy.process_group is not None
+        is_global = has_group or any(map(is_dtensor, self._parameters()))
+        self._scaling = LossScaling(self._scaler, self._held, is_global)
         if self._master is not None:
             self._optimizers("`master`")
             self._master._attach(self._held)
 
     def __getstate__(self) -> dict[str, Any]:
-        derived = ("_held", "_last", "_wrappers_scale")
+        derived = ("_held", "_last", "_scaling")
         return {name: value for name, value in vars(self).items() if name not in derived}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -198,25 +183,13 @@ class Clipper:
         self._policy.skips.watch(self._named, scale)
         return result
 
-    def _loss_scale(self) -> tuple[Tensor | None, Tensor | None]:
-        """The scale that is still to be divided out, or else what the scaler found in doing so."""
-        scaler, known = self._scaler, [held.known_as for held in self._held]
-        if scaler is None:
-            return None, None
-        # A trainer unscales when it sees fit. With master weights that reaches the wrong gradients.
-        if self._wrappers_scale and self._master is None:
-            found_inf = _torch.found_in_unscaling(scaler, known)
-            if found_inf is not None:
-                return None, found_inf
-        scales = [_torch.loss_scale(scaler, each) for each in known]  # Each may raise.
-        return scales[0], None
-
     def _clip(
         self, parameters: list[Tensor], handover: Handover | None
     ) -> tuple[ClipResult, Tensor | None]:
         """The result, and the loss scale."""
         policy, outs = self._policy, None
-        scale, found_inf = self._loss_scale()
+        # Under master weights, the scaler's own unscaling would have reached the wrong gradients.
+        scale, found_inf = self._scaling.begin(may_be_unscaled=self._master is None)
         held = parameters
         if self._master is not None:
             parameters, outs = self._master._route(held)
@@ -228,16 +201,11 @@ class Clipper:
             report = Report(*policy.nothing(parameters))
         else:
             if scale is not None:
-                _refuse_float16(batch, held)
+                refuse_float16(batch, held)
             update = None if handover is None else handover.update_for(batch)
             report = Report(*policy.run(batch, scale, found_inf, update, writes))
-        self._mark_unscaled(report)
+        self._scaling.mark_unscaled(report.found_inf_float)
         return result_of(report), scale
-
-    def _mark_unscaled(self, report: Report) -> None:
-        if self._scaler is not None:
-            for held in self._held:
-                _torch.mark_unscaled(self._scaler, held.known_as, report.found_inf_float)
 
     def step(self, result: ClipResult | None = None) -> ClipResult:
         """Clips, then steps the optimizers unless the result is ``skipped``.
@@ -254,7 +222,7 @@ class Clipper:
         if is_dynamo_compiling():
             # A graph sees neither a skip nor the version counters that master weights watch.
             return torch.compiler.disable(self.step)(result)
-        optimizers, scaler, master = self._optimizers("step()"), self._scaler, self._master
+        optimizers, master = self._optimizers("step()"), self._master
         if result is not None and not isinstance(result, ClipResult):
             raise TypeError(
                 f"`result` must be what clip_() returned, not {type(result).__name__}. "
@@ -287,28 +255,20 @@ class Clipper:
             with master._stepping(self._parameters(), refreshed=clips):
                 for held in optimizers:
                     held.step(result.skipped, None)
-        self._mark_stepped()
-        if scaler is not None and self._wrappers_scale:
-            scale = None if scale is None else scale.clone()
-            scaler.update()
+        self._scaling.mark_stepped()
         if clips:
             self._policy.skips.watch(self._named, scale)
         return result
 
-    def _mark_stepped(self) -> None:
-        if self._scaler is not None:
-            for held in self._held:
-                _torch.mark_stepped(self._scaler, held.known_as)
-
     def _step_lending(self, optimizer: Any) -> ClipResult:
         """One of our optimizers runs this policy inside its own step."""
-        scale = self._loss_scale()[0]
+        scale = self._scaling.begin(may_be_unscaled=False)[0]
         self._last = None
         with shadowing(optimizer, _lent=self._policy, grad_scale=scale):
             optimizer.step()
         report = Report(*optimizer._findings)
-        self._mark_unscaled(report)
-        self._mark_stepped()
+        self._scaling.mark_unscaled(report.found_inf_float)
+        self._scaling.mark_stepped()
         self._policy.skips.watch(self._named, scale)
         result = result_of(report)
         result._steppers = (id(self),)
@@ -316,9 +276,7 @@ class Clipper:
 
     def _accept(self, result: ClipResult) -> None:
         """Raises unless a step may be taken on an earlier clip's word."""
-        if self._scaler is not None:
-            for held in self._held:
-                _torch.check_unscaled(self._scaler, held.known_as)
+        self._scaling.check_unscaled()
         if result._steppers is None:
             return
         if id(self) in result._steppers:
@@ -355,15 +313,3 @@ class Clipper:
 
 def _is_current(result: ClipResult) -> bool:
     return result._stamp is not None and result._stamp[0].matches(result._stamp[1])
-
-
-def _refuse_float16(batch: Batch, parameters: list[Tensor]) -> None:
-    if isinstance(batch, KernelBatch):
-        found = batch.tensors.writes_float16
-    else:
-        found = any(p.grad is not None and p.grad.dtype is torch.float16 for p in parameters)
-    if found:
-        raise ValueError(
-            "Attempting to unscale FP16 gradients. They would underflow: use an optimizer of "
-            "fastclip.optim with master_weights=True, or fastclip.MasterWeights."
-        )

@@ -113,7 +113,7 @@ def has_fsdp1_shards(parameters: Sequence[Any]) -> bool:
     return torch.distributed.get_world_size() > 1 and all(each.dim() == 1 for each in managed)
 
 
-def check_scaler(scaler: GradScaler) -> None:
+def check_scaler(scaler: object) -> None:
     """Raises unless the functions below understand ``scaler``."""
     if not isinstance(scaler, GradScaler):
         raise TypeError(f"`scaler` must be a torch.amp.GradScaler, not {type(scaler).__name__}")

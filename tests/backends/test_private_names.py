@@ -2,21 +2,23 @@
 
 import sys
 
+from fastclip import _torch
 from tests.commands import run
 
 # Each name is hidden from a fresh import of fastclip alone, since torch still needs it.
 SCRIPT = """
-import operator, re, sys, warnings
+import operator, os, re, sys, warnings
 from unittest import mock
-import torch
+import torch, torch._dynamo
 
 source = open(sys.argv[1]).read()
 names = re.findall(r'"torch[\\w.]*:([\\w.]+)"', source)
 assert len(names) > 10
 real = operator.attrgetter
 for name in names:
-    for module in [each for each in sys.modules if re.match(r"fastclip(?!\\._C)", each)]:
-        del sys.modules[module]
+    if os.fork():
+        assert os.wait()[1] == 0
+        continue
     hiding = lambda wanted, *more: real("missing" if wanted == name else wanted, *more)
     with mock.patch("operator.attrgetter", hiding), warnings.catch_warnings(record=True) as seen:
         warnings.simplefilter("always")
@@ -31,12 +33,12 @@ for name in names:
     torch.testing.assert_close(weight.detach(), torch.tensor([-1.2, -1.6]))
     assert calls == [1]
     print(name, fastclip._C.kernels_allowed(), [str(each.message)[:200] for each in seen])
+    sys.stdout.flush()
+    os._exit(0)
 """
 
 
 def test_a_missing_name_costs_only_its_feature():
-    from fastclip import _torch
-
     lines = run(sys.executable, "-c", SCRIPT, _torch.__file__).splitlines()
     outcomes = {line.split()[0]: line for line in lines}
     assert " False " in outcomes["_is_tracing"]
