@@ -116,12 +116,9 @@ def stats(data: Gradients, as_floats: bool) -> Case:
 
     def theirs() -> object:
         return {
-            name: (
-                torch.linalg.vector_norm(p.grad).item(),
-                p.grad.min().item(),
-                p.grad.max().item(),
-            )
+            name: (torch.linalg.vector_norm(grad).item(), grad.min().item(), grad.max().item())
             for name, p in named
+            if (grad := p.grad) is not None
         }
 
     def ours() -> object:
@@ -146,6 +143,7 @@ def sparse(width: int, rows: int, skewed: bool) -> Case:
         )
 
     def theirs() -> None:
+        assert weight.grad is not None
         weight.grad = weight.grad.coalesce()
         stored = weight.grad.values()
         stored.mul_((limit / (torch.linalg.vector_norm(stored) + 1e-6)).clamp(max=1.0))
@@ -167,13 +165,13 @@ def adamw(data: Gradients) -> Case:
 
     def handed() -> None:
         total_norm = fastclip.get_total_norm(data.grads)
-        optimizer.grad_scale = ((total_norm + 1e-6) / limit).clamp(min=1.0)
+        vars(optimizer)["grad_scale"] = ((total_norm + 1e-6) / limit).clamp(min=1.0)
         if total_norm < math.inf:
             optimizer.step()
-        del optimizer.grad_scale
+        del vars(optimizer)["grad_scale"]
 
     clipper = fastclip.Clipper(optimizer, limit)
-    contenders = {
+    contenders: dict[str, Callable[[], object]] = {
         "step alone": optimizer.step,
         "torch": theirs,
         "fastclip": clipper.step,

@@ -26,17 +26,18 @@ def ppo() -> Job:
             nn.Linear(17, 64), nn.Tanh(), nn.Linear(64, 64), nn.Tanh(), nn.Linear(64, outputs)
         )
 
-    model = nn.Module()
-    model.actor, model.critic, model.log_std = mlp(6), mlp(1), nn.Parameter(torch.zeros(6))
+    actor, critic, log_std = mlp(6), mlp(1), nn.Parameter(torch.zeros(6))
+    model = nn.ModuleDict({"actor": actor, "critic": critic})
+    model.register_parameter("log_std", log_std)
 
     def loss() -> Tensor:
         observations, actions, targets = torch.randn(MINIBATCH, 25).split([17, 6, 2], 1)
         advantages, returns = targets.unbind(1)
-        policy = torch.distributions.Normal(model.actor(observations), model.log_std.exp())
+        policy = torch.distributions.Normal(actor(observations), log_std.exp())
         log_prob = policy.log_prob(actions).sum(1)
         ratio = (log_prob - log_prob.detach()).exp()
         gain = torch.minimum(ratio * advantages, ratio.clamp(0.8, 1.2) * advantages).mean()
-        return (model.critic(observations)[:, 0] - returns).square().mean() / 2 - gain
+        return (critic(observations)[:, 0] - returns).square().mean() / 2 - gain
 
     return model, loss
 
@@ -56,7 +57,7 @@ def gpt2() -> Job:
 class _Adapted(nn.Module):
     def __init__(self, frozen: nn.Module) -> None:
         super().__init__()
-        inputs, outputs = frozen.weight.shape
+        inputs, outputs = frozen.get_parameter("weight").shape
         self.frozen = frozen
         self.down, self.up = nn.Linear(inputs, RANK, False), nn.Linear(RANK, outputs, False)
         nn.init.zeros_(self.up.weight)
@@ -68,15 +69,16 @@ class _Adapted(nn.Module):
 def lora() -> Job:
     model, loss = gpt2()
     model.requires_grad_(False)
-    for block in model.transformer.h:
-        for owner, first in ((block.attn, "c_attn"), (block.mlp, "c_fc")):
+    for block in model.get_submodule("transformer.h").children():
+        for part, first in (("attn", "c_attn"), ("mlp", "c_fc")):
+            owner = block.get_submodule(part)
             for name in (first, "c_proj"):
                 setattr(owner, name, _Adapted(getattr(owner, name)))
     return model, loss
 
 
 JOBS = {job.__name__: job for job in (ppo, lora, gpt2)}
-CLIPS = {
+CLIPS: dict[str, Callable[..., Tensor]] = {
     "torch foreach=True": partial(nn.utils.clip_grad_norm_, foreach=True),
     "torch foreach=False": partial(nn.utils.clip_grad_norm_, foreach=False),
     "fastclip": fastclip.clip_grad_norm_,

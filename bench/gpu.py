@@ -126,7 +126,12 @@ def clipper_contenders(parameters: list[torch.Tensor], max_norm: float) -> dict[
 
     def ours(limit: float | fastclip.ZScore | fastclip.Percentile) -> Call:
         clipper = fastclip.Clipper(optimizer, limit, scaler=scaler)
-        return lambda: (clipper.clip_(), scaler.update(2.0))
+
+        def call() -> None:
+            clipper.clip_()
+            scaler.update(2.0)
+
+        return call
 
     return {
         "torch": theirs,

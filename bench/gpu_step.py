@@ -39,7 +39,8 @@ def master_contenders(weights: list[Tensor], max_norm: float) -> dict[str, Call]
     ours = fastclip.optim.AdamW(weights, max_norm=max_norm, master_weights=True)
     ours.step()
     copies = [ours.state[weight]["master_weight"].requires_grad_() for weight in weights]
-    theirs, grads = torch.optim.AdamW(copies, fused=True), [weight.grad for weight in weights]
+    theirs = torch.optim.AdamW(copies, fused=True)
+    grads = [weight.grad for weight in weights if weight.grad is not None]
     for copy, weight in zip(copies, weights, strict=True):
         copy.grad, theirs.state[copy] = torch.empty_like(copy), ours.state[weight]
     wide = [copy.grad for copy in copies]
@@ -64,10 +65,11 @@ def rows(
         yield [workload, "too large for this GPU", *[""] * 7]
         return
     saved = [torch.randn(shape, dtype=dtype, device=DEVICE) for shape in SHAPES[name]]
-    weights = [torch.nn.Parameter(torch.randn_like(grad)) for grad in saved]
-    for weight, grad in zip(weights, saved, strict=True):
-        weight.grad = grad.clone()
-    restore = partial(torch._foreach_copy_, [weight.grad for weight in weights], saved)
+    grads = [grad.clone() for grad in saved]
+    weights: list[Tensor] = [torch.nn.Parameter(torch.randn_like(grad)) for grad in saved]
+    for weight, grad in zip(weights, grads, strict=True):
+        weight.grad = grad
+    restore = partial(torch._foreach_copy_, grads, saved)
     max_norm = fastclip.get_total_norm(saved).item() / 2
 
     # The gradient is read twice. The weight, its copy and two moments are read and written.

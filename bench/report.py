@@ -47,7 +47,7 @@ class Row:
         return f"{self.timings[name].median / self.timings['step alone'].median - 1:+.0%}"
 
 
-def _table(title: str, header: list[str], lines: Iterable[list[object]]) -> str:
+def _table(title: str, header: list[str], lines: Iterable[Iterable[object]]) -> str:
     body = [[str(cell) for cell in line] for line in lines]
     text = "".join(f"| {' | '.join(line)} |\n" for line in [header, ["---"] * len(header), *body])
     return f"{title}\n\n{text}\n" if body else ""

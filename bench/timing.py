@@ -3,7 +3,7 @@
 import random
 import statistics
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
 
@@ -26,7 +26,7 @@ class Timing(NamedTuple):
 
 
 def race(
-    contenders: dict[str, Callable[[], object]],
+    contenders: Mapping[str, Callable[[], object]],
     restore: Callable[[], object],
     seconds: float,
     min_rounds: int = 5,

@@ -1,5 +1,6 @@
 """Runs the ```python blocks of each page in order, in one namespace, and checks its links."""
 
+import importlib
 import re
 from pathlib import Path
 
@@ -8,7 +9,7 @@ import pytest
 import fastclip
 
 ROOT = Path(__file__).parent.parent
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [*sorted(ROOT.glob("*.md")), *sorted(ROOT.glob("docs/*.md"))]
 BLOCK = re.compile(r"^```python\n(.*?)^```", re.MULTILINE | re.DOTALL)
 
 
@@ -33,6 +34,19 @@ def test_links_lead_somewhere(page):
     assert [link for link in links if not (page.parent / link).exists()] == []
 
 
-def test_the_reference_names_everything_public():
-    reference = (ROOT / "docs/api.md").read_text()
-    assert [name for name in fastclip.__all__ if name not in reference] == []
+MODULES = {
+    "fastclip": "api.md",
+    "fastclip.optim": "optimizers.md",
+    "fastclip.per_sample": "per-sample.md",
+    "fastclip.rat": "rat.md",
+    "fastclip.natural": "natural.md",
+}
+
+
+@pytest.mark.parametrize("module", MODULES)
+def test_the_reference_names_everything_public(module):
+    """Each name must stand as a whole word, inside code."""
+    page = (ROOT / "docs" / MODULES[module]).read_text()
+    code = re.findall(r"^```.*?^```|`[^`\n]+`", page, re.MULTILINE | re.DOTALL)
+    words = set(re.findall(r"\w+", " ".join(code)))
+    assert set(importlib.import_module(module).__all__) - words == set()

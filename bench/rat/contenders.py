@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Callable, Iterator
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -99,7 +100,8 @@ def with_asdl(p: Problem) -> Update:
     from asdl.operations import OP_GRAM_DIRECT, OP_GRAM_HADAMARD
 
     warnings.filterwarnings("ignore", "Using a non-full backward hook")
-    mean, head, n = p.policy.mean, p.policy.head, len(p.ratio)
+    mean: Any = p.policy.mean  # ASDL keeps its result in an attribute.
+    head, n = p.policy.head, len(p.ratio)
     # Its Hadamard form is exact for linear layers only.
     rules = [(nn.Linear, OP_GRAM_HADAMARD), (nn.Conv2d, OP_GRAM_DIRECT)]
 
