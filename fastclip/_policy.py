@@ -14,12 +14,14 @@ from fastclip._backends.batch import (
     Batch,
     Findings,
     Request,
+    Resident,
     Scalar,
     Update,
     Usage,
     decide_in_torch,
     is_limit,
 )
+from fastclip._backends.gpu import is_capturing
 from fastclip._lists import batch_of
 from fastclip._skips import Skips
 from fastclip._thresholds import History, Threshold
@@ -100,11 +102,17 @@ class Policy:
 
     def follow(self, device: torch.device) -> None:
         """Moves the histories and the counts."""
-        if device.type != "meta":
-            for each in (self.skips, self.request.max_norm, self.request.skip_above):
-                if isinstance(each, History | Skips):
-                    each.follow(device)
-            self.device = device
+        if device.type == "meta":
+            return
+        for each in (self.skips, self.request.max_norm, self.request.skip_above):
+            if isinstance(each, Resident) and each.state.device != device:
+                if not torch.compiler.is_compiling() and is_capturing(device):
+                    raise RuntimeError(
+                        "the histories and counts must move to this GPU, which each replay of a "
+                        "CUDA graph would do again: take one step before the capture"
+                    )
+                each.follow(device)
+        self.device = device
 
     def check(self, parameters: list[Tensor]) -> None:
         if self.process_group is None and _torch.has_fsdp1_shards(parameters):

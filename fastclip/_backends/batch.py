@@ -104,8 +104,6 @@ class Resident:
             self.state = self.host = torch.frombuffer(numbers, dtype=dtype)
 
     def follow(self, device: torch.device) -> None:
-        if self.state.device == device:
-            return
         with torch.inference_mode(False):
             if device.type == "cpu":
                 self.state = self.host.copy_(self.state)

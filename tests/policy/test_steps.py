@@ -252,3 +252,9 @@ def test_step_runs_a_subclasss_clip():
     run = Run(kind=Halving)
     run.steps(1)
     assert_at(run.model, [-0.3, -0.4])
+
+
+def test_a_history_does_not_move_inside_a_cuda_graph(monkeypatch):
+    monkeypatch.setattr("fastclip._policy.is_capturing", lambda device: True)
+    with pytest.raises(RuntimeError, match="before the capture"):
+        Run().clipper._policy.follow(torch.device("cuda", 0))
