@@ -3,11 +3,13 @@
 #include <pybind11/stl.h>
 
 #include <algorithm>
+#include <cstring>
 #include <optional>
 #include <string>
 
 #include "overlap.h"
 #include "python/inspector.h"
+#include "python/request.h"
 
 namespace fastclip {
 namespace {
@@ -90,17 +92,92 @@ py::tuple split(const py::list& tensors, const std::optional<py::list>& outs, py
   return py::make_tuple(py::cast(std::move(lists)), rest);
 }
 
-// Five int64 an entry: src, dst, numel, src_dtype, dst_dtype.
-py::bytes table_of(const TensorList& list) {
-  std::vector<int64_t> table;
-  table.reserve(5 * list.entries.size());
-  for (const Entry& entry : list.entries) {
-    table.insert(
-        table.end(),
-        {reinterpret_cast<intptr_t>(entry.src), reinterpret_cast<intptr_t>(entry.dst), entry.numel,
-         static_cast<int64_t>(entry.src_dtype), static_cast<int64_t>(entry.dst_dtype)});
+// The rest is for the Triton kernels. fastclip/triton_kernels/table.py describes what they read.
+int kind_of(const TensorList& list, size_t i) {
+  const Entry& entry = list.entries[i];
+  const Slot* slot = list.updates.slots.empty() ? nullptr : &list.updates.slots[i];
+  const bool master = slot && slot->master;
+  return 16 * master + 4 * static_cast<int>(entry.src_dtype) +
+         static_cast<int>(slot ? slot->dtype : entry.dst_dtype);
+}
+
+uint64_t kinds_of(const TensorList& list) {
+  uint64_t kinds = 0;
+  for (size_t i = 0; i < list.entries.size(); ++i) kinds |= uint64_t{1} << kind_of(list, i);
+  const auto& groups = list.updates.groups;
+  return groups.empty() ? kinds : kinds | uint64_t{1} << (groups[0].adam ? 33 : 32);
+}
+
+struct Words {
+  std::vector<int64_t> all;
+
+  template <class... Values>
+  void add(const Values&... values) {
+    (put(values), ...);
   }
-  return py::bytes(reinterpret_cast<const char*>(table.data()), table.size() * sizeof(int64_t));
+
+  template <class Integer>
+  void put(Integer value) {
+    all.push_back(static_cast<int64_t>(value));
+  }
+  template <class T>
+  void put(T* address) {
+    put(reinterpret_cast<intptr_t>(address));
+  }
+  void put(double value) { std::memcpy(&all.emplace_back(), &value, sizeof value); }
+  void put(const Scalar& scalar) {
+    if (!scalar.data) return add(scalar.value, 0);
+    add(scalar.is_bool ? kDTypes : static_cast<int>(scalar.dtype), scalar.data);
+  }
+  void put(const Threshold& threshold) {
+    add(threshold.history, threshold.length, threshold.is_zscore);
+    if (!threshold.history) return add(0, 0, 0, 0);
+    const ZScore& z = threshold.zscore;
+    const Percentile& p = threshold.percentile;
+    threshold.is_zscore ? add(z.alpha, z.z, z.warmup, z.high) : add(p.q, p.initial, p.low, p.high);
+  }
+};
+
+// Returns (the words, how many programs share the chunks, whether a slot counts its steps, what
+// the words point into). With no programs, the entries are left out.
+py::tuple table_of(const TensorList& list, py::handle tuple, int64_t chunk, int64_t programs) {
+  if (chunk < 1 || programs < 0) throw py::value_error("no such grid");
+  const Call call(tuple, &list);
+  const Request& request = call.request;
+  const size_t count = programs ? list.entries.size() : 0;
+  const auto divided = [](int64_t a, int64_t b) { return (a + b - 1) / b; };
+  std::vector<int64_t> starts(count + 1);
+  for (size_t i = 0; i < count; ++i) {
+    starts[i + 1] = starts[i] + divided(list.entries[i].numel, chunk);
+  }
+  const int64_t chunks = std::max<int64_t>(starts.back(), 1);
+  const int64_t share = divided(chunks, std::max<int64_t>(programs, 1));
+  const size_t slots = std::min(count, list.updates.slots.size());
+
+  Words words;
+  words.all.reserve(64 + 6 * (count + slots));
+  words.add(count, slots, share, request.order, request.clip_value, request.skips, request.scale,
+            request.found_inf, request.total_norm, request.max_norm, request.skip_above,
+            call.thresholds.max_norm, call.thresholds.skip_above);
+  for (size_t i = 0; i < count; ++i) {
+    const Entry& entry = list.entries[i];
+    words.add(entry.src, slots ? list.updates.slots[i].weight : entry.dst, entry.numel,
+              kind_of(list, i));
+  }
+  words.all.insert(words.all.end(), starts.begin(), starts.end());
+  bool counts = false;
+  for (size_t i = 0; i < slots; ++i) {
+    const Slot& slot = list.updates.slots[i];
+    words.add(slot.first, slot.second, slot.largest, slot.master, slot.steps, slot.group);
+    counts |= slot.steps != nullptr;
+  }
+  for (const Group& group : list.updates.groups) {
+    words.add(group.lr, group.beta1, group.beta2, group.eps, group.weight_decay, group.maximize,
+              group.decoupled, group.nesterov);
+  }
+  const py::bytes bytes(reinterpret_cast<const char*>(words.all.data()),
+                        words.all.size() * sizeof(int64_t));
+  return py::make_tuple(bytes, divided(chunks, share), counts, call.kept);
 }
 
 }  // namespace
@@ -202,7 +279,7 @@ void bind_tensor_list(py::module_& m) {
              for (const Entry& entry : list.entries) sizes.push_back(entry.numel);
              return sizes;
            })
-      .def("writes_to", &TensorList::writes_to)
+      .def_property_readonly("kinds", &kinds_of)
       .def("table", &table_of)
       .def("mark_written", &TensorList::mark_written);
   m.def("collect", &collect);

@@ -1,51 +1,156 @@
-"""A back end's first work on a GPU: small clips whose answers torch gives on the CPU."""
+"""A back end's first work on a GPU: each of its kernels, on small lists, beside the CPU's."""
 
-from collections.abc import Callable, Iterator, Sequence
+from array import array
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from fastclip._backends.batch import DTYPES, Batch, Usage
-from fastclip._backends.reference import TorchBatch
+from fastclip._backends import kinds as codes
+from fastclip._backends import reference_update
+from fastclip._backends.batch import (
+    DTYPES,
+    KERNEL_ORDERS,
+    Batch,
+    Report,
+    Request,
+    SkipCounts,
+    Usage,
+)
+from fastclip._backends.cpu import CpuBatch
+from fastclip._backends.kinds import EVERY_CLIP, Kinds
+from fastclip._backends.reference_update import Row, Rule
+from fastclip._backends.triton import TritonBatch
 from fastclip._native import C
+from fastclip._thresholds import History, Percentile, ZScore
 
 Kernels = Callable[[C.TensorList], Batch]
+Results = Iterator[tuple[str, Tensor]]
 
-# Several blocks' work with a ragged end, and more tensors than the smallest CUDA table holds.
-_LONG, _MANY = 20_011, 130
+# Two tensors of several blocks' work with ragged ends, the second off its alignment.
+_LONG = [4099, 8210]
+# More tensors than CUDA's small tables hold: its large ones have kernels of their own.
+_MANY = 130
+
+_SGD = {"momentum": 0.5, "dampening": 0.25, "nesterov": False, "lr": 0.25}
+_ADAM = {"betas": (0.5, 0.75), "eps": 0.5, "amsgrad": True, "lr": 4.0}
 
 
-def _views(buffers: list[Tensor], many: bool) -> list[Tensor]:
-    """Each dtype, off its alignment."""
-    views = [buffer[1:_LONG] for buffer in buffers]
-    return [*views, *buffers[-1][_LONG:].split(1)] if many else views
+class _Sample:
+    """A new list of ``kinds``. Its numbers are exact in every dtype, and nothing cancels."""
+
+    def __init__(self, kernels: Kernels, device: torch.device, kinds: Kinds, many: bool) -> None:
+        self.device = device
+        self.buffers: dict[str, Tensor] = {}
+        sizes = dict.fromkeys(kinds.codes, _LONG)
+        if many:
+            sizes[kinds.codes[-1]] = _LONG + [1] * _MANY
+        tensors = self._steps(sizes, kinds.adam) if kinds.steps else self._clips(sizes)
+        self.batch = kernels(tensors)
+        if isinstance(self.batch, TritonBatch):
+            self.batch.by_value = many
+
+    def _views(self, name: str, code: int, dtype: torch.dtype, sizes: list[int]) -> list[Tensor]:
+        # A fixed pattern leaves the random state alone.
+        pattern = torch.arange(sum(sizes), device="cpu") % (61 - len(name)) + 20
+        source, other = (str(DTYPES[each % 4]).removeprefix("torch.") for each in (code // 4, code))
+        master = ", with master weights" if code >= codes.MASTER else ""
+        buffer = pattern.to(dtype).to(self.device)
+        self.buffers[f"{name} ({source} to {other}{master})"] = buffer
+        return list(buffer.split(sizes))
+
+    def _clips(self, sizes: dict[int, list[int]]) -> C.TensorList:
+        sources, outs = [], []
+        for code, each in sizes.items():
+            source, out = DTYPES[code // 4], DTYPES[code % 4]
+            views = self._views("values", code, source, each)
+            sources += views
+            outs += views if out == source else self._views("copied values", code, out, each)
+        (tensors,), _ = C.split(sources, outs, Usage())
+        return tensors
+
+    def _steps(self, sizes: dict[int, list[int]], adam: bool) -> C.TensorList:
+        group: dict[str, Any] = {"weight_decay": 0.0625, **(_ADAM if adam else _SGD)}
+        # An optimizer has master weights for all of its 16-bit parameters, or for none.
+        rule = Rule(adam, max(sizes) >= codes.MASTER)
+        rows = []
+        for code, each in sizes.items():
+            grads = self._views("gradients", code, DTYPES[code // 4 % 4], each)
+            weights = self._views("weights", code, DTYPES[code % 4], each)
+            keys, dtype = rule.moments(group), weights[0].dtype
+            if rule.has_master(weights[0]):
+                keys, dtype = [*keys, reference_update.MASTER], torch.float32
+            state = {key: self._views(key, code, dtype, each) for key in keys}
+            state["step"] = self._views("step", code, torch.float32, [1] * len(each))
+            for i, (weight, grad) in enumerate(zip(weights, grads, strict=True)):
+                rows.append(Row(group, weight, grad, {key: state[key][i] for key in state}))
+        (tensors,), _ = C.split_updates(rows, rule)
+        return tensors
+
+    def contents(self, call: str) -> Results:
+        return ((f"{name} after {call}", buffer) for name, buffer in self.buffers.items())
+
+
+def _decisions(batch: Batch, device: torch.device) -> Results:
+    zscore, percentile = History(ZScore(warmup=2)), History(Percentile(25, 2, 50.0))
+    skips = SkipCounts()
+    skips._start(array("q", [0, 0, 0, 0]), torch.int64)
+    residents = {"z-score": zscore, "percentile": percentile, "skip count": skips}
+    for each in residents.values():
+        each.follow(device)
+    request = Request(max_norm=zscore, skip_above=percentile, skips=skips)
+    for norm in (2.0, 3.0, 9.0):
+        norms = torch.tensor([norm + 1, norm], dtype=torch.float64, device=device)
+        report = batch.decide(request, norms, torch.float32)
+    yield from ((f"{name} from decide", x) for name, x in zip(Report._fields, report, strict=True))
+    yield from ((f"{name} after decide", each.state) for name, each in residents.items())
+
+
+def _results(kernels: Kernels, device: torch.device, kinds: Kinds, many: bool) -> Results:
+    scale, norm = torch.tensor([4.0, 3000.0], dtype=torch.float32, device=device).unbind()
+    request = Request(2.0, scale, 15.0, 1000.0)
+    sample = _Sample(kernels, device, kinds, many)
+    for order in KERNEL_ORDERS:
+        yield f"norms of order {order:g}", sample.batch.reduce(request._replace(order=order))
+    if not many:
+        yield from _decisions(sample.batch, device)
+    if not kinds.steps:
+        yield "statistics", sample.batch.stats()
+        yield "norm from clip", sample.batch.clip(2.0, 1000.0)
+        yield from sample.contents("clip")
+        sample = _Sample(kernels, device, kinds, many)
+    report = sample.batch.run(request)
+    yield from ((f"{name} from run", x) for name, x in zip(Report._fields, report, strict=True))
+    yield from sample.contents("run")
+    sample = _Sample(kernels, device, kinds, many)
+    sample.batch.transform(request._replace(total_norm=norm))
+    yield from sample.contents("transform")
 
 
 def _compare(what: str, got: Tensor, want: Tensor) -> None:
-    tolerance = max(2e-6, 2 * torch.finfo(want.dtype).eps)
-    torch.testing.assert_close(
-        got.cpu().double(),
-        want.double(),
-        rtol=tolerance,
-        atol=0,
-        msg=lambda numbers: f"wrong {what}. {' '.join(numbers.split())}",
-    )
+    if (got.dtype, got.shape) != (want.dtype, want.shape):
+        raise AssertionError(
+            f"wrong {what}: {got.dtype} {got.shape}, not {want.dtype} {want.shape}"
+        )
+    tolerance = max(2e-6, 2 * torch.finfo(want.dtype).eps) if want.is_floating_point() else 0
+    got, want = got.cpu().double().flatten(), want.double().flatten()
+    wrong = (~((got - want).abs() <= tolerance * want.abs())).nonzero()
+    if len(wrong):
+        at = int(wrong[0])
+        raise AssertionError(
+            f"wrong {what}: {len(wrong)} of {len(want)} numbers, the first at {at}, "
+            f"{got[at].item()!r} instead of {want[at].item()!r}"
+        )
 
 
-def _check(kernels: Kernels, device: torch.device, dtypes: Sequence[torch.dtype]) -> None:
-    # A fixed pattern leaves the random state alone. It is exact in every dtype.
-    pattern = torch.arange(_LONG + _MANY, dtype=torch.float64, device="cpu") % 61 - 20
+def _check(kernels: Kernels, device: torch.device, kinds: Kinds) -> None:
     for many in (False, True):
-        want = [pattern.to(dtype, copy=True) for dtype in dtypes]
-        got = [buffer.to(device, copy=True) for buffer in want]
-        (tensors,), _ = C.split(_views(got, many), None, Usage())
-        batch, reference = kernels(tensors), TorchBatch(_views(want, many))
-        if not many:
-            _compare("statistics", batch.stats(), reference.stats())
-        _compare("norm", batch.clip(2.0, 1000.0), reference.clip(2.0, 1000.0))
-        for pair in zip(got, want, strict=True):
-            _compare("clipped values", *pair)
+        expected = _results(CpuBatch, torch.device("cpu"), kinds, many)
+        results = _results(kernels, device, kinds, many)
+        for (what, got), (_, want) in zip(results, expected, strict=True):
+            _compare(what, got, want)
 
 
 @contextmanager
@@ -61,13 +166,11 @@ def _free_to_wait(device: torch.device) -> Iterator[None]:
             torch.cuda.set_sync_debug_mode(mode)
 
 
-def failure(
-    kernels: Kernels, device: torch.device, dtypes: Sequence[torch.dtype] = DTYPES
-) -> str | None:
-    """How ``kernels`` failed on ``device``, or None if they agree with torch."""
+def failure(kernels: Kernels, device: torch.device, kinds: Kinds = EVERY_CLIP) -> str | None:
+    """How ``kernels`` failed on ``device`` for lists of ``kinds``, or None if they are right."""
     try:
         with _free_to_wait(device):
-            _check(kernels, device, dtypes)
+            _check(kernels, device, kinds)
     except torch.OutOfMemoryError:
         raise  # That says nothing about the kernels, so the next call checks again.
     except Exception as error:  # Triton's compiler raises many kinds.

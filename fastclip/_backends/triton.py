@@ -3,20 +3,15 @@
 import importlib
 import importlib.util
 import os
-from collections.abc import Iterator
-from contextlib import contextmanager
 from functools import cache
 from types import ModuleType
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from fastclip._backends.batch import KernelBatch, Request, Scalar, is_limit
+from fastclip._backends.batch import Findings, KernelBatch, Request, Scalar, Update, working_dtype
 from fastclip._native import C
-
-if TYPE_CHECKING:
-    from fastclip.triton_kernels.launch import Launcher
 
 _OLDEST = (3, 6)
 
@@ -53,34 +48,30 @@ def takes(tensors: C.TensorList) -> bool:
 
 
 class TritonBatch(KernelBatch):
-    @contextmanager
-    def _launcher(self) -> Iterator["Launcher"]:
+    by_value = False
+    """Whether the table is written as it is under graph capture."""
+
+    def _call(self, method: str, *arguments: object) -> Any:
         launch, device = _launch(), self.device
         with launch.on_device(device):
-            yield launch.Launcher(self.tensors.table(), device)
-
-    def _apart(self, value: Any) -> Any:
-        """A scalar among the gradients is copied: programs would read it after others' writes."""
-        shared = isinstance(value, Tensor) and self.tensors.writes_to(value.data_ptr())
-        return value.clone() if shared else value
+            return getattr(launch.Launcher(self.tensors, device, self.by_value), method)(*arguments)
 
     def reduce(self, request: Request) -> Tensor:
-        with self._launcher() as launcher:
-            return launcher.reduce(request.order, request.scale, request.clip_value)
+        return self._call("reduce", request)
 
     def stats(self) -> Tensor:
-        with self._launcher() as launcher:
-            return launcher.stats()
+        return self._call("stats")
 
     def transform(self, request: Request) -> None:
-        request = Request(*map(self._apart, request))
-        self.tensors.mark_written()
-        with self._launcher() as launcher:
-            launcher.transform(request)
+        self._call("transform", request)
+
+    def decide(self, request: Request, norms: Tensor, dtype: torch.dtype) -> Findings:
+        return self._call("decide", request, norms, dtype)
+
+    def run(self, request: Request, update: Update | None = None) -> Findings:
+        if update is not None:
+            return super().run(request, update)
+        return self._call("run", request, working_dtype(self.dtype))
 
     def clip(self, order: float, max_norm: Scalar) -> Tensor:
-        writes = is_limit(max_norm)
-        if writes:
-            self.tensors.mark_written()
-        with self._launcher() as launcher:
-            return launcher.clip(order, self._apart(max_norm), self.dtype, writes)
+        return self._call("clip", order, max_norm, self.dtype)

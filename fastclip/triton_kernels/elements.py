@@ -53,3 +53,8 @@ def narrow(x: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
 @triton.jit
 def rounded(x: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
     return widen(narrow(x, DTYPE), DTYPE)
+
+
+@triton.jit
+def pointer(address: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
+    return address.to(tl.pointer_type(stored_type(DTYPE)))

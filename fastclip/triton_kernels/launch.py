@@ -1,7 +1,7 @@
-"""The host's side of each kernel: workspace, scalars, grid and options.
+"""The host's side of each kernel: results, workspace, table and grid.
 
-All of it runs inside `on_device`. Workspace comes from torch's allocator on the current stream,
-so it may be dropped as soon as its last kernel has been queued.
+Workspace and table come from torch's allocator on the current stream, so they may be dropped as
+soon as their last kernel has been queued.
 """
 
 import warnings
@@ -10,18 +10,33 @@ from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
 from functools import cache
 from math import inf
+from typing import Any
 
 import torch
+import triton
+import triton.language as tl
 from torch import Tensor
 from triton.runtime import JITFunction, driver
 
-from fastclip._backends.batch import DTYPES, AdaptiveLimit, Request, Scalar
-from fastclip.triton_kernels import reduce, stats, table, transform
+from fastclip._backends.batch import AdaptiveLimit, Report, Request, Scalar, is_limit
+from fastclip._backends.kinds import Kinds
+from fastclip._native import C
+from fastclip.triton_kernels import header
+from fastclip.triton_kernels.decide import judge_kernel
+from fastclip.triton_kernels.reduce import reduce_kernel
+from fastclip.triton_kernels.stats import FIELDS, stats_kernel, survey_kernel
+from fastclip.triton_kernels.table import CHUNK, MAX_PROGRAMS, THREADS
+from fastclip.triton_kernels.transform import transform_kernel
+from fastclip.triton_kernels.update import update_kernel
 
-INTERPRETED = not isinstance(reduce.reduce_kernel, JITFunction)
+INTERPRETED = not isinstance(reduce_kernel, JITFunction)
+PROGRAMS: int = MAX_PROGRAMS.value
+# Just under the 4 KB of arguments that every GPU takes.
+WORDS_BY_VALUE = 496
 
-_ORDERS = {1.0: reduce.L1.value, 2.0: reduce.L2.value, inf: reduce.LARGEST.value}
-PROGRAMS: int = table.MAX_PROGRAMS.value
+_BLANK = bytes(8 * header.ENTRIES.value)
+# Triton compiles for an integer's width and divisibility. These claim nothing of the real words.
+_ANY_WORDS = (2**62 + 1,) * WORDS_BY_VALUE
 
 
 @contextmanager
@@ -37,95 +52,151 @@ def on_device(device: torch.device) -> AbstractContextManager[object]:
     return _interpreting() if INTERPRETED else torch.cuda.device(device.index)
 
 
-@cache
-def _prepare(device: torch.device) -> dict[str, object]:
-    """The launch options, on first use of a device."""
+def is_capturing() -> bool:
+    return not INTERPRETED and torch.cuda.is_current_stream_capturing()
+
+
+def options() -> dict[str, object]:
+    """What every kernel is compiled with."""
     if INTERPRETED:
         return {}
-    # A warm-up before graph capture would not otherwise compile and load the kernel behind this.
-    table.upload_by_value(array("q", [0]), device)
-    warps = table.THREADS.value // driver.active.get_current_target().warp_size
+    warps = THREADS.value // driver.active.get_current_target().warp_size
     # Left to fuse multiplies and adds, two builds of one sum might round differently.
     return {"num_warps": warps, "enable_fp_fusion": False}
 
 
-def _capturing() -> bool:
-    return not INTERPRETED and torch.cuda.is_current_stream_capturing()
+@cache
+def _compiled(kernel: Any, device: torch.device, *constants: object) -> Any:
+    """Launching this skips the half of Triton's work that looks for the right variant."""
+    if INTERPRETED:
+        return kernel
+    return kernel.warmup(torch.int64, *constants, grid=(1,), **options())
+
+
+@triton.jit
+def write_words(table: tl.tensor, words: tl.tuple) -> None:
+    for i in tl.static_range(len(words)):
+        tl.store(table + i, words[i])
+
+
+@cache
+def _word_writer(device: torch.device) -> Any:
+    return _compiled(write_words, device, _ANY_WORDS)[1, 1, 1]
+
+
+def upload_by_value(words: "array[int]", device: torch.device) -> Tensor:
+    """Writes the table from kernel arguments, which a captured graph owns and replays.
+
+    A captured copy would read host memory that has long been freed.
+    """
+    size, launch = WORDS_BY_VALUE, _word_writer(device)
+    padded = (*words, *[0] * (-len(words) % size))
+    table = torch.empty(len(padded), dtype=torch.int64, device=device)
+    for at in range(0, len(padded), size):
+        launch(table[at:], padded[at : at + size])
+    return table
+
+
+def upload(words: "array[int]", device: torch.device) -> Tensor:
+    host = torch.frombuffer(words, dtype=torch.int64)
+    # torch does not reuse pinned memory until the copies that read it have run.
+    return host.pin_memory().to(device, non_blocking=True) if device.type != "cpu" else host
 
 
 class Launcher:
-    """Launches kernels over some entries of `TensorList.table`."""
+    """One call's kernels. Use it inside `on_device`."""
 
-    def __init__(self, entries: bytes, device: torch.device) -> None:
-        plan = table.plan(entries, PROGRAMS)
-        self.device, self.options = device, _prepare(device)
-        self.entries, self.pairs, self.programs = plan.entries, plan.pairs, plan.programs
-        upload = table.upload_by_value if _capturing() else table.upload
-        self.table = upload(plan.words, device), plan.entries, plan.share
+    def __init__(self, tensors: C.TensorList, device: torch.device, by_value: bool) -> None:
+        self.tensors, self.device, self.kinds = tensors, device, Kinds.of(tensors.kinds)
+        self.upload = upload_by_value if by_value or is_capturing() else upload
+        _word_writer(device)  # So that a warm-up before graph capture compiles and loads it too.
 
     def _empty(self, shape: tuple[int, ...], dtype: torch.dtype = torch.float64) -> Tensor:
         return torch.empty(shape, dtype=dtype, device=self.device)
 
-    def _scalar(self, value: Scalar | None) -> tuple[float, Tensor | None]:
-        """The two arguments of `rule.scalar`. None stands for a loss scale of 1."""
-        if not isinstance(value, Tensor):
-            return 1.0 if value is None else float(value), None
-        if value.device != self.device:
-            if value.is_cpu:
-                return float(value), None
-            value = value.to(self.device)
-        if value.dtype not in (torch.float32, torch.float64):
-            value = value.double()
-        return 0.0, value.resolve_neg()
-
-    def _partials(self, order: int, scale: tuple[float, Tensor | None], limit: float) -> Tensor:
-        partials = self._empty((2 * table.MAX_PROGRAMS.value,))
-        reduce.reduce_kernel[(self.programs,)](
-            *self.table, partials, *scale, limit, self.pairs, order, limit != inf, **self.options
+    def _describe(self, request: Request, wide: bool, programs: int) -> None:
+        words, self.programs, self.counts, self.kept = self.tensors.table(
+            request, CHUNK.value, programs
         )
-        return partials
+        self.words = array("q", _BLANK + words)
+        self.words[header.WIDE.value] = wide
 
-    def reduce(self, order: float, scale: Tensor | None, limit: float) -> Tensor:
-        code, out = _ORDERS[order], self._empty((2,))
-        partials = self._partials(code, self._scalar(scale), limit)
-        reduce.norms_kernel[(1,)](partials, self.programs, out, code, limit != inf, **self.options)
-        return out
+    def _add_workspace(self, size: int) -> None:
+        self.workspace = self._empty((size,))
+        self.words[header.WORKSPACE.value] = self.workspace.data_ptr()
+
+    def _add_report(self, dtype: torch.dtype) -> Report:
+        dtypes = dtype, dtype, dtype, dtype, torch.bool, torch.bool, torch.float32
+        report = Report(*[self._empty((), each) for each in dtypes])
+        for at, field in enumerate(report, header.REPORT.value):
+            self.words[at] = field.data_ptr()
+        return report
+
+    def _launch(self, kernel: Any, programs: int, table: Tensor, *constants: object) -> None:
+        _compiled(kernel, self.device, *constants)[programs, 1, 1](table, *constants)
+
+    def _queue(self, measures: bool, judges: bool, writes: bool) -> None:
+        kinds, programs = self.kinds, self.programs
+        if measures or self.counts:
+            copies = len(self.tensors.sources) if self.counts else 0
+            self._add_workspace(2 * MAX_PROGRAMS.value + copies)
+        self.words[header.PARTIALS.value] = programs if measures else 0
+        self.words[header.JUDGED.value] = judges
+        table = self.upload(self.words, self.device)
+        if writes:
+            self.tensors.mark_written()
+        if measures or self.counts:
+            self._launch(reduce_kernel, programs if measures else 1, table, kinds.sources)
+        if judges:
+            self._launch(judge_kernel, 1, table)
+        if writes and kinds.steps:
+            self._launch(update_kernel, programs, table, kinds.codes, kinds.adam)
+        elif writes:
+            self._launch(transform_kernel, programs, table, kinds.codes)
+
+    def reduce(self, request: Request) -> Tensor:
+        self._describe(Request(request.order, request.scale, request.clip_value), True, PROGRAMS)
+        norms = self._empty((2,))
+        self.words[header.NORMS.value] = norms.data_ptr()
+        self._queue(True, True, False)
+        return norms
 
     def stats(self) -> Tensor:
-        partials = self._empty((self.programs + self.entries, stats.FIELDS.value))
-        stats.survey_kernel[(self.programs,)](*self.table, partials, self.pairs, **self.options)
-        out = self._empty((self.entries, stats.FIELDS.value))
-        stats.stats_kernel[(self.entries,)](*self.table, partials, out, **self.options)
-        return out
+        self._describe(Request(), True, PROGRAMS)
+        entries = len(self.tensors.sources)
+        rows = self._empty((entries, FIELDS.value))
+        self.words[header.NORMS.value] = rows.data_ptr()
+        self._add_workspace((self.programs + entries) * FIELDS.value)
+        table = self.upload(self.words, self.device)
+        self._launch(survey_kernel, self.programs, table, self.kinds.sources)
+        self._launch(stats_kernel, entries, table)
+        return rows
 
-    def transform(self, step: Request) -> None:
-        norm = step.total_norm
-        assert not isinstance(step.max_norm, AdaptiveLimit)
-        transform.transform_kernel[(self.programs,)](
-            *self.table,
-            *self._scalar(step.scale),
-            step.clip_value,
-            *self._scalar(inf if norm is None else step.max_norm),
-            *self._scalar(0.0 if norm is None else norm),
-            self.pairs,
-            DTYPES.index(torch.float32 if norm is None else norm.dtype),
-            step.clip_value != inf,
-            step.found_inf is not None,
-            **self.options,
-        )
+    def transform(self, request: Request) -> None:
+        norm = request.total_norm
+        self._describe(request, norm is not None and norm.dtype == torch.float64, PROGRAMS)
+        self._queue(False, False, True)
 
-    def clip(self, order: float, max_norm: Scalar, dtype: torch.dtype, writes: bool) -> Tensor:
-        code = _ORDERS[order]
-        partials, out = self._partials(code, (1.0, None), inf), self._empty((), dtype)
-        transform.clip_kernel[(self.programs if writes else 1,)](
-            *self.table,
-            partials,
-            self.programs,
-            *self._scalar(max_norm),
-            out,
-            self.pairs if writes else (),
-            code,
-            DTYPES.index(dtype),
-            **self.options,
-        )
-        return out
+    def decide(self, request: Request, norms: Tensor, dtype: torch.dtype) -> Report:
+        self._describe(request, dtype == torch.float64, 0)
+        norms = norms.to(self.device, torch.float64).contiguous()
+        self.words[header.WORKSPACE.value] = norms.data_ptr()
+        report = self._add_report(dtype)
+        self._queue(False, True, False)
+        return report
+
+    def run(self, request: Request, dtype: torch.dtype) -> Report:
+        self._describe(request, dtype == torch.float64, PROGRAMS)
+        report = self._add_report(dtype)
+        limits = request.max_norm, request.skip_above
+        adapts = any(isinstance(limit, AdaptiveLimit) for limit in limits)
+        self._queue(True, adapts or not request.writes, request.writes)
+        return report
+
+    def clip(self, order: float, max_norm: Scalar, dtype: torch.dtype) -> Tensor:
+        self._describe(Request(order, None, inf, max_norm), dtype == torch.float64, PROGRAMS)
+        norm, writes = self._empty((), dtype), is_limit(max_norm)
+        self.words[header.NORM.value] = norm.data_ptr()
+        self.words[header.NORM.value + 1] = self.tensors.norm_dtype
+        self._queue(True, not writes, writes)
+        return norm

@@ -6,12 +6,25 @@ Nothing is atomic and every sum has a fixed order, so the bits repeat.
 import triton
 import triton.language as tl
 
-from fastclip.triton_kernels.elements import rounded, widen
-from fastclip.triton_kernels.rule import inverse_scale, scalar
+from fastclip.triton_kernels.elements import (
+    BFLOAT16,
+    FLOAT16,
+    FLOAT32,
+    FLOAT64,
+    INF,
+    pointer,
+    rounded,
+    widen,
+    working_type,
+)
+from fastclip.triton_kernels.header import CLIP_VALUE, ORDER, PARTIALS, SLOTS, WORKSPACE, number
+from fastclip.triton_kernels.rule import inverse_scale
 from fastclip.triton_kernels.table import (
     CHUNK,
     EDGE,
     MAX_PROGRAMS,
+    SLOT_WORDS,
+    STEPS,
     THREADS,
     by_thread,
     edge,
@@ -19,6 +32,7 @@ from fastclip.triton_kernels.table import (
     own_chunks,
     partition,
     read_entry,
+    slots_of,
     whole_chunk,
 )
 
@@ -38,39 +52,37 @@ def magnitude_bits(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def fold(x: tl.tensor, ORDER: tl.constexpr) -> tl.tensor:
+def fold(x: tl.tensor, order: tl.tensor) -> tl.tensor:
     """Each thread's sum of magnitudes or of squares, or its largest magnitude, in float64."""
-    if ORDER == LARGEST:
-        return tl.max(tl.max(magnitude_bits(x), 2), 0).to(x.dtype, bitcast=True).to(tl.float64)
-    elif x.dtype == tl.float64:
-        return tl.sum(tl.sum(x * x if ORDER == L2 else tl.abs(x), 2), 0)
+    bits = magnitude_bits(x)
+    size = bits.to(x.dtype, bitcast=True)
+    largest = tl.max(tl.max(bits, 2), 0).to(x.dtype, bitcast=True)
+    if x.dtype == tl.float64:
+        total = tl.sum(tl.sum(size * tl.where(order == L2, size, 1.0), 2), 0)
     else:
         # Most GPUs are too slow at float64 to use it for every element. A thread whose squares
         # might leave float32's range shifts them back by a power of two, which is exact.
-        largest = tl.max(tl.max(tl.abs(x), 2), 0)
         huge, tiny = largest > 2.0**50, largest < 2.0**-50
-        shifted = x * tl.where(huge, 2.0**-100, tl.where(tiny, 2.0**100, 1.0))[None, :, None]
+        size *= tl.where(huge, 2.0**-100, tl.where(tiny, 2.0**100, 1.0))[None, :, None]
         back = tl.where(huge, 2.0**100, tl.where(tiny, 2.0**-100, 1.0)).to(tl.float64)
-        if ORDER == L2:
-            return tl.sum(tl.sum(shifted * shifted, 2), 0).to(tl.float64) * back * back
-        else:
-            return tl.sum(tl.sum(tl.abs(shifted), 2), 0).to(tl.float64) * back
+        total = tl.sum(tl.sum(size * tl.where(order == L2, size, 1.0), 2), 0).to(tl.float64)
+        total *= back * tl.where(order == L2, back, 1.0)
+    return tl.where(order == LARGEST, largest.to(tl.float64), total)
 
 
 @triton.jit
-def join(a: tl.tensor, b: tl.tensor, ORDER: tl.constexpr) -> tl.tensor:
-    if ORDER == LARGEST:
-        return tl.maximum(magnitude_bits(a), magnitude_bits(b)).to(tl.float64, bitcast=True)
-    else:
-        return a + b
+def join(a: tl.tensor, b: tl.tensor, order: tl.tensor) -> tl.tensor:
+    larger = tl.maximum(magnitude_bits(a), magnitude_bits(b)).to(tl.float64, bitcast=True)
+    return tl.where(order == LARGEST, larger, a + b)
 
 
 @triton.jit
-def join_all(parts: tl.tensor, ORDER: tl.constexpr) -> tl.tensor:
-    if ORDER == LARGEST:
-        return tl.max(magnitude_bits(parts), 0).to(tl.float64, bitcast=True)
+def join_all(parts: tl.tensor, order: tl.tensor) -> tl.tensor:
+    if order == LARGEST:
+        total = tl.max(magnitude_bits(parts), 0).to(tl.float64, bitcast=True)
     else:
-        return tl.sum(parts, 0)
+        total = tl.sum(parts, 0)
+    return total
 
 
 @triton.jit
@@ -79,44 +91,12 @@ def include(
     clamped: tl.tensor,
     x: tl.tensor,
     limit: tl.tensor,
-    ORDER: tl.constexpr,
-    CLAMPS: tl.constexpr,
+    clamps: tl.tensor,
+    order: tl.tensor,
 ) -> tuple[tl.tensor, tl.tensor]:
-    if CLAMPS:
-        clamped = join(clamped, fold(tl.where(tl.abs(x) > limit, limit, x), ORDER), ORDER)
-    return join(raw, fold(x, ORDER), ORDER), clamped
-
-
-@triton.jit(do_not_specialize=["entries", "share"], do_not_specialize_on_alignment=["scale_at"])
-def reduce_kernel(
-    table: tl.tensor,
-    entries: tl.int64,
-    share: tl.int64,
-    partials: tl.tensor,
-    scale: tl.float64,
-    scale_at: tl.tensor | None,
-    clip_value: tl.float64,
-    PAIRS: tl.constexpr,
-    ORDER: tl.constexpr,
-    CLAMPS: tl.constexpr,
-) -> None:
-    inv_scale = inverse_scale(scale, scale_at)
-    raw = tl.full((THREADS,), 0.0, tl.float64)
-    clamped = raw
-    entry, chunk, stop = own_chunks(table, entries, share)
-    while chunk < stop:
-        src, _dst, numel, pair, first, last = read_entry(table, entries, entry, chunk, stop)
-        for i in tl.static_range(len(PAIRS)):
-            if (pair == PAIRS[i]) & (first < last):
-                raw, clamped = reduce_chunks(
-                    raw, clamped, src, numel, first, last, inv_scale, scalar(clip_value, None),
-                    PAIRS[i] // 4, PAIRS[i] % 4, ORDER, CLAMPS,
-                )  # fmt: skip
-        chunk += last - first
-        entry += 1
-    tl.store(partials + tl.program_id(0), join_all(raw, ORDER))
-    if CLAMPS:
-        tl.store(partials + MAX_PROGRAMS + tl.program_id(0), join_all(clamped, ORDER))
+    if clamps:
+        clamped = join(clamped, fold(tl.where(tl.abs(x) > limit, limit, x), order), order)
+    return join(raw, fold(x, order), order), clamped
 
 
 @triton.jit
@@ -129,49 +109,73 @@ def reduce_chunks(
     last: tl.tensor,
     inv_scale: tl.tensor,
     clip_value: tl.tensor,
+    dst: tl.tensor,
+    order: tl.tensor,
     SRC: tl.constexpr,
-    DST: tl.constexpr,
-    ORDER: tl.constexpr,
-    CLAMPS: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
-    limit = rounded(clip_value, DST)
+    limit, clamps = clip_value.to(working_type(SRC)), clip_value != INF
+    if clamps & (dst == FLOAT16):
+        limit = rounded(limit, FLOAT16).to(limit.dtype)
+    if clamps & (dst == BFLOAT16):
+        limit = rounded(limit, BFLOAT16).to(limit.dtype)
     at, middle, end, edge_at = partition(head_of(src, SRC), numel, first, last, True)
     while at < middle:
         x = widen(by_thread(tl.load(whole_chunk(src, at, SRC, SRC))), SRC) * inv_scale
-        raw, clamped = include(raw, clamped, x, limit, ORDER, CLAMPS)
+        raw, clamped = include(raw, clamped, x, limit, clamps, order)
         at += CHUNK
     while edge_at < end:
         pointers, inside = edge(src, edge_at, end, SRC)
         # The padding stays zero even if the loss scale has collapsed to 0.
         x = tl.where(inside, widen(tl.load(pointers, inside), SRC) * inv_scale, 0.0)
-        raw, clamped = include(raw, clamped, x, limit, ORDER, CLAMPS)
+        raw, clamped = include(raw, clamped, x, limit, clamps, order)
         edge_at = tl.maximum(edge_at + EDGE, middle)
     return raw, clamped
 
 
 @triton.jit
-def norm_of(partials: tl.tensor, programs: tl.tensor, ORDER: tl.constexpr) -> tl.tensor:
-    index = tl.arange(0, MAX_PROGRAMS)
-    total = join_all(tl.load(partials + index, index < programs, 0.0), ORDER)
-    return tl.sqrt(total) if ORDER == L2 else total
+def counts_of(table: tl.tensor) -> tl.tensor:
+    """The step counts as the first launch found them. The second reads these copies, so one of its
+    programs may write a count while the others still need the old one."""
+    return pointer(tl.load(table + WORKSPACE) + 16 * MAX_PROGRAMS, FLOAT32)
 
 
 @triton.jit
-def norms_of(
-    partials: tl.tensor, programs: tl.tensor, ORDER: tl.constexpr, CLAMPS: tl.constexpr
-) -> tuple[tl.tensor, tl.tensor]:
-    raw = norm_of(partials, programs, ORDER)
-    return raw, norm_of(partials + MAX_PROGRAMS, programs, ORDER) if CLAMPS else raw
+def move_counts(table: tl.tensor, ADVANCES: tl.constexpr) -> None:
+    """Copies the step counts, or sets each to one more than its copy."""
+    at, slots = tl.full((), 0, tl.int64), tl.load(table + SLOTS)
+    while at < slots:
+        index = at + tl.arange(0, THREADS)
+        steps = tl.load(slots_of(table) + index * SLOT_WORDS + STEPS, index < slots, 0)
+        counts, copies = pointer(steps, FLOAT32), counts_of(table) + index
+        if ADVANCES:
+            tl.store(counts, tl.load(copies, steps != 0) + 1.0, steps != 0)
+        else:
+            tl.store(copies, tl.load(counts, steps != 0), steps != 0)
+        at += THREADS
 
 
-@triton.jit(do_not_specialize=["programs"])
-def norms_kernel(
-    partials: tl.tensor,
-    programs: tl.int32,
-    out: tl.tensor,
-    ORDER: tl.constexpr,
-    CLAMPS: tl.constexpr,
-) -> None:
-    raw, clamped = norms_of(partials, programs, ORDER, CLAMPS)
-    tl.store(out, raw)
-    tl.store(out + 1, clamped)
+@triton.jit
+def reduce_kernel(table: tl.tensor, DTYPES: tl.constexpr) -> None:
+    if tl.program_id(0) == 0:
+        move_counts(table, False)
+    if tl.load(table + PARTIALS) > 0:
+        inv_scale, clip_value = inverse_scale(table), number(table + CLIP_VALUE)
+        order, steps = tl.load(table + ORDER), tl.load(table + SLOTS) > 0
+        raw = tl.full((THREADS,), 0.0, tl.float64)
+        clamped = raw
+        entry, chunk, stop = own_chunks(table)
+        while chunk < stop:
+            src, _dst, numel, kind, first, last = read_entry(table, entry, chunk, stop)
+            dst = tl.where(steps, FLOAT32, kind & 3)  # An update does not round the clamp.
+            for i in tl.static_range(len(DTYPES)):
+                if ((kind >> 2) & 3 == DTYPES[i]) & (first < last):
+                    raw, clamped = reduce_chunks(
+                        raw, clamped, src, numel, first, last, inv_scale, clip_value, dst, order,
+                        DTYPES[i],
+                    )  # fmt: skip
+            chunk += last - first
+            entry += 1
+        partial = pointer(tl.load(table + WORKSPACE), FLOAT64) + tl.program_id(0)
+        tl.store(partial, join_all(raw, order))
+        if clip_value != INF:
+            tl.store(partial + MAX_PROGRAMS, join_all(clamped, order))

@@ -1,24 +1,26 @@
-"""How norms become a clip: csrc/rule.h in Triton. Every scalar here is held in float64."""
+"""How norms become a clip and a skip: csrc/rule.h in Triton.
+
+Every scalar here is held in float64. Rounding a float64 sum, product or quotient of float32 numbers
+gives the IEEE float32 one, which Triton's own division does not.
+"""
 
 import triton
 import triton.language as tl
 
 from fastclip.triton_kernels.elements import INF
+from fastclip.triton_kernels.header import SCALE, scalar
 
 
 @triton.jit
-def scalar(number: tl.tensor, pointer: tl.tensor | None) -> tl.tensor:
-    """A value that the host either knows, or leaves on the device."""
-    if pointer is None:
-        return tl.full((), number, tl.float64)
-    else:
-        return tl.load(pointer).to(tl.float64)
+def kept(x: tl.tensor, wide: tl.tensor) -> tl.tensor:
+    """Rounds to float32 unless ``wide``."""
+    return tl.where(wide, x, x.to(tl.float32).to(tl.float64))
 
 
 @triton.jit
-def inverse_scale(number: tl.tensor, pointer: tl.tensor | None) -> tl.tensor:
+def inverse_scale(table: tl.tensor) -> tl.tensor:
     """GradScaler's own reciprocal: taken in float64, kept in float32."""
-    return (1.0 / scalar(number, pointer)).to(tl.float32)
+    return (1.0 / scalar(table + SCALE)).to(tl.float32)
 
 
 @triton.jit
@@ -27,18 +29,14 @@ def is_finite(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def clip_factor(max_norm: tl.tensor, total_norm: tl.tensor, TYPE: tl.constexpr) -> tl.tensor:
-    """torch's operations in torch's order and in ``TYPE``, so that the bits agree."""
-    padded = total_norm.to(TYPE) + tl.full((), 1e-6, TYPE)
-    # Triton's float32 division is approximate. Rounding the float64 quotient gives the IEEE one.
-    factor = (1.0 / padded.to(tl.float64)).to(TYPE) * max_norm.to(TYPE)
-    return tl.where((factor > 1.0) | (max_norm == INF), 1.0, factor).to(tl.float64)
+def clip_factor(max_norm: tl.tensor, total_norm: tl.tensor, wide: tl.tensor) -> tl.tensor:
+    """torch's operations in torch's order, so that the bits agree."""
+    padded = kept(total_norm + kept(tl.full((), 1e-6, tl.float64), wide), wide)
+    factor = kept(kept(1.0 / padded, wide) * max_norm, wide)
+    return tl.where((factor > 1.0) | (max_norm == INF), 1.0, factor)
 
 
 @triton.jit
-def guarded(
-    total_norm: tl.tensor, limit: tl.tensor, factor: tl.tensor
-) -> tuple[tl.tensor, tl.tensor]:
-    """A non-finite norm leaves the gradients unscaled and no more."""
-    finite = is_finite(total_norm)
-    return tl.where(finite, limit, INF), tl.where(finite, factor, 1.0)
+def clamped(x: tl.tensor, limit: tl.tensor) -> tl.tensor:
+    low = limit * -1.0  # Triton negates by subtracting, which loses the sign of a zero.
+    return tl.where(x > limit, limit, tl.where(x < low, low, x))

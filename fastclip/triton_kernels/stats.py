@@ -7,13 +7,13 @@ only rise along the chunks, no two share a row. Then one program a tensor joins 
 import triton
 import triton.language as tl
 
-from fastclip.triton_kernels.elements import INF, widen, working_type
+from fastclip.triton_kernels.elements import FLOAT64, INF, pointer, widen, working_type
+from fastclip.triton_kernels.header import NORMS, SHARE, WORKSPACE
 from fastclip.triton_kernels.reduce import L2, fold
 from fastclip.triton_kernels.rule import is_finite
 from fastclip.triton_kernels.table import (
     CHUNK,
     EDGE,
-    ENTRY_WORDS,
     MAX_PROGRAMS,
     THREADS,
     by_thread,
@@ -22,6 +22,7 @@ from fastclip.triton_kernels.table import (
     own_chunks,
     partition,
     read_entry,
+    starts_of,
     whole_chunk,
 )
 
@@ -83,31 +84,28 @@ def survey_chunks(
     store_row(row, stats)
 
 
-@triton.jit(do_not_specialize=["entries", "share"])
-def survey_kernel(
-    table: tl.tensor, entries: tl.int64, share: tl.int64, partials: tl.tensor, PAIRS: tl.constexpr
-) -> None:
-    entry, chunk, stop = own_chunks(table, entries, share)
+@triton.jit
+def survey_kernel(table: tl.tensor, DTYPES: tl.constexpr) -> None:
+    partials = pointer(tl.load(table + WORKSPACE), FLOAT64)
+    entry, chunk, stop = own_chunks(table)
     while chunk < stop:
-        src, _dst, numel, pair, first, last = read_entry(table, entries, entry, chunk, stop)
+        src, _dst, numel, kind, first, last = read_entry(table, entry, chunk, stop)
         row = partials + (entry + tl.program_id(0)) * FIELDS
-        for i in tl.static_range(len(PAIRS)):
-            if (pair == PAIRS[i]) & (first < last):
-                survey_chunks(row, src, numel, first, last, PAIRS[i] // 4)
+        for i in tl.static_range(len(DTYPES)):
+            if ((kind >> 2) & 3 == DTYPES[i]) & (first < last):
+                survey_chunks(row, src, numel, first, last, DTYPES[i])
         chunk += last - first
         entry += 1
 
 
-@triton.jit(do_not_specialize=["entries", "share"])
-def stats_kernel(
-    table: tl.tensor, entries: tl.int64, share: tl.int64, partials: tl.tensor, out: tl.tensor
-) -> None:
-    entry = tl.program_id(0).to(tl.int64)
-    starts = table + entries * ENTRY_WORDS + entry
+@triton.jit
+def stats_kernel(table: tl.tensor) -> None:
+    entry, share = tl.program_id(0).to(tl.int64), tl.load(table + SHARE)
+    starts = starts_of(table) + entry
     start, end = tl.load(starts), tl.load(starts + 1)
     program = start // share + tl.arange(0, MAX_PROGRAMS)
-    met = (program * share < end) & (start < end)
-    rows = partials + (entry + program) * FIELDS
+    met = tl.maximum(program * share, start) < end
+    rows = pointer(tl.load(table + WORKSPACE), FLOAT64) + (entry + program) * FIELDS
     stats = (
         tl.load(rows, met, 0.0),
         tl.load(rows + 1, met, INF),
@@ -115,4 +113,4 @@ def stats_kernel(
         tl.load(rows + 3, met, 0.0),
         tl.load(rows + 4, met, 0.0),
     )
-    store_row(out + entry * FIELDS, stats)
+    store_row(pointer(tl.load(table + NORMS), FLOAT64) + entry * FIELDS, stats)

@@ -1,20 +1,14 @@
-"""The table that tells the kernels where the tensors are, on the host and on the device.
+"""The table that tells the kernels where the tensors are, and how they walk through it.
 
-It holds the entries of `TensorList.table`, and then the number of chunks before each entry and
-after the last. Each program takes an equal run of consecutive chunks.
+After its header come the entries, then the number of chunks before each entry and after the last,
+and for an optimizer the slots and the groups. Each program takes an equal run of chunks.
 """
 
-from array import array
-from functools import lru_cache
-from itertools import accumulate
-from typing import NamedTuple
-
-import torch
 import triton
 import triton.language as tl
-from torch import Tensor
 
-from fastclip.triton_kernels.elements import item_size, stored_type
+from fastclip.triton_kernels.elements import item_size, pointer, stored_type
+from fastclip.triton_kernels.header import ENTRIES, HEADER_WORDS, SHARE
 
 THREADS = tl.constexpr(256)
 # 16 elements a thread keep enough loads in flight, and their float32 sum within 1e-6.
@@ -24,94 +18,32 @@ CHUNK = tl.constexpr(16 * 256)
 EDGE = tl.constexpr(4 * 256)
 # Enough to fill the largest GPUs, and few enough that each can afford to add up all the partials.
 MAX_PROGRAMS = tl.constexpr(1024)
-# Source, destination, numel, source dtype, destination dtype.
-ENTRY_WORDS = tl.constexpr(5)
-# 2 KB of kernel arguments, of the 4 KB that every GPU takes.
-WORDS_BY_VALUE = 256
-
-
-class Table(NamedTuple):
-    words: "array[int]"
-    entries: int
-    pairs: tuple[int, ...]
-    """``4 * source dtype + destination dtype`` of every kind of entry; only these are compiled."""
-    programs: int
-    share: int
-    """Chunks a program."""
-
-
-# Keyed by the addresses and sizes themselves, so never stale. torch's allocator tends to give
-# each step's gradients the places of the last step's.
-@lru_cache(maxsize=16)
-def plan(entries: bytes, max_programs: int) -> Table:
-    words, stride, chunk = array("q", entries), ENTRY_WORDS.value, CHUNK.value
-    numels = words[2::stride]
-    pairs = {4 * src + dst for src, dst in zip(words[3::stride], words[4::stride], strict=True)}
-    words.extend(accumulate([-(-numel // chunk) for numel in numels], initial=0))
-    chunks = max(words[-1], 1)
-    share = -(-chunks // max_programs)
-    return Table(words, len(numels), tuple(sorted(pairs)), -(-chunks // share), share)
-
-
-def disjoint_rounds(entries: bytes) -> list[bytes]:
-    """Deals entries into rounds, so that two that write the same byte keep their order."""
-    words, stride = array("q", entries), ENTRY_WORDS.value
-    spans = sorted(
-        (words[at + 1], words[at + 2] * item_size(words[at + 4]), at)
-        for at in range(0, len(words), stride)
-    )
-    clusters: list[list[int]] = []
-    end = 0
-    for begin, size, at in spans:
-        if begin >= end:
-            clusters.append([])
-        if size:
-            clusters[-1].append(at)
-        end = max(end, begin + size)
-    rounds = [array("q") for _ in range(max(map(len, clusters)))]
-    for cluster in clusters:
-        for turn, at in enumerate(sorted(cluster)):
-            rounds[turn].extend(words[at : at + stride])
-    return [each.tobytes() for each in rounds]
-
-
-def upload(words: "array[int]", device: torch.device) -> Tensor:
-    """Queues a copy on the current stream. Not for graph capture."""
-    host = torch.frombuffer(words, dtype=torch.int64)
-    # torch does not reuse pinned memory until the copies that read it have run.
-    return host.pin_memory().to(device, non_blocking=True) if device.type != "cpu" else host
-
-
-def upload_by_value(words: "array[int]", device: torch.device) -> Tensor:
-    """Writes the table from kernel arguments, which a captured graph owns and replays.
-
-    A captured copy would read host memory that has long been freed.
-    """
-    size = WORDS_BY_VALUE
-    # Triton compiles again when a tuple's integer changes its width or its divisibility by 16.
-    coded = [1 << 62 | word << 1 | 1 for word in [*words, *[0] * (-len(words) % size)]]
-    table = torch.empty(len(coded), dtype=torch.int64, device=device)
-    for at in range(0, len(coded), size):
-        write_words[(1,)](table[at:], tuple(coded[at : at + size]), size, num_warps=1)
-    return table
+# Source, destination or weight, numel, and the kind: 4 * the source's dtype + the other's, plus
+# `MASTER` if the weight has a float32 copy.
+ENTRY_WORDS = tl.constexpr(4)
+MASTER = tl.constexpr(16)
+# The addresses of `Slot` in csrc/update.h from `first` to `steps`, and the group.
+SLOT_WORDS = tl.constexpr(6)
+STEPS = tl.constexpr(4)
 
 
 @triton.jit
-def write_words(table: tl.tensor, coded: tl.tuple, SIZE: tl.constexpr) -> None:
-    for i in tl.static_range(SIZE):
-        tl.store(table + i, (coded[i] - (1 << 62)) >> 1)
+def starts_of(table: tl.tensor) -> tl.tensor:
+    return table + HEADER_WORDS + tl.load(table + ENTRIES) * ENTRY_WORDS
 
 
 @triton.jit
-def own_chunks(
-    table: tl.tensor, entries: tl.tensor, share: tl.tensor
-) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+def slots_of(table: tl.tensor) -> tl.tensor:
+    return starts_of(table) + tl.load(table + ENTRIES) + 1
+
+
+@triton.jit
+def own_chunks(table: tl.tensor) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     """This program's first entry, first chunk, and the chunk after its last."""
-    starts = table + entries * ENTRY_WORDS
+    starts, high, share = starts_of(table), tl.load(table + ENTRIES), tl.load(table + SHARE)
     chunk = tl.program_id(0).to(tl.int64) * share
-    stop = tl.minimum(chunk + share, tl.load(starts + entries))
+    stop = tl.minimum(chunk + share, tl.load(starts + high))
     low = tl.full((), 0, tl.int64)
-    high = entries.to(tl.int64)
     while high - low > 1:
         middle = (low + high) >> 1
         before = tl.load(starts + middle) <= chunk
@@ -122,15 +54,13 @@ def own_chunks(
 
 @triton.jit
 def read_entry(
-    table: tl.tensor, entries: tl.tensor, entry: tl.tensor, chunk: tl.tensor, stop: tl.tensor
+    table: tl.tensor, entry: tl.tensor, chunk: tl.tensor, stop: tl.tensor
 ) -> tuple[tl.tensor, ...]:
-    """Source, destination, numel, dtype pair, and which of its own chunks lie in [chunk, stop)."""
-    row = table + entry * ENTRY_WORDS
-    starts = table + entries * ENTRY_WORDS + entry
+    """The entry's words, and which of its own chunks lie in [chunk, stop)."""
+    row, starts = table + HEADER_WORDS + entry * ENTRY_WORDS, starts_of(table) + entry
     start = tl.load(starts)
-    end = tl.minimum(tl.load(starts + 1), stop)
-    pair = 4 * tl.load(row + 3) + tl.load(row + 4)
-    return tl.load(row), tl.load(row + 1), tl.load(row + 2), pair, chunk - start, end - start
+    first, last = chunk - start, tl.minimum(tl.load(starts + 1), stop) - start
+    return tl.load(row), tl.load(row + 1), tl.load(row + 2), tl.load(row + 3), first, last
 
 
 @triton.jit
@@ -155,6 +85,14 @@ def partition(
 
 
 @triton.jit
+def aligned_at(address: tl.tensor, offset: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
+    """Without the hint, a pointer out of a table gets scalar loads. It is lost on the result of a
+    call, so this cannot use `pointer`."""
+    start = (address + offset * item_size(DTYPE)).to(tl.pointer_type(stored_type(DTYPE)))
+    return tl.multiple_of(start, 16)
+
+
+@triton.jit
 def whole_chunk(
     address: tl.tensor, offset: tl.tensor, DTYPE: tl.constexpr, NARROW: tl.constexpr
 ) -> tl.tensor:
@@ -165,9 +103,7 @@ def whole_chunk(
     """
     VECTOR: tl.constexpr = 16 // item_size(NARROW)
     index = tl.arange(0, CHUNK // VECTOR)[:, None] * VECTOR + tl.arange(0, VECTOR)[None, :]
-    start = (address + offset * item_size(DTYPE)).to(tl.pointer_type(stored_type(DTYPE)))
-    # Without the hint, a pointer out of a table gets scalar loads.
-    return tl.multiple_of(start, 16) + index
+    return aligned_at(address, offset, DTYPE) + index
 
 
 @triton.jit
@@ -183,7 +119,7 @@ def edge(
     """Pointers to an edge of any alignment, shaped as by `by_thread`, and which lie in [0, end)."""
     begin = tl.maximum(offset, 0)
     count = (tl.minimum(offset + EDGE, end) - begin).to(tl.int32)
-    start = (address + begin * item_size(DTYPE)).to(tl.pointer_type(stored_type(DTYPE)))
+    start = pointer(address + begin * item_size(DTYPE), DTYPE)
     rows = tl.arange(0, EDGE // THREADS)[:, None, None]
     index = rows * THREADS + tl.arange(0, THREADS)[None, :, None]
     return start + index, index < count

@@ -1,23 +1,11 @@
-"""The kernels that write: by a given norm, or as the second launch of a clip.
-
-In a clip every program adds up the same partials in the same order, so all of them reach the
-same factor without talking to each other.
-"""
+"""The kernel that writes gradients: by a given norm, or as the second launch of a clip."""
 
 import triton
 import triton.language as tl
 
-from fastclip.triton_kernels.elements import (
-    INF,
-    item_size,
-    narrow,
-    rounded,
-    stored_type,
-    widen,
-    working_type,
-)
-from fastclip.triton_kernels.reduce import norm_of, norms_of
-from fastclip.triton_kernels.rule import clip_factor, guarded, inverse_scale, is_finite, scalar
+from fastclip.triton_kernels.decide import decide
+from fastclip.triton_kernels.elements import INF, item_size, narrow, rounded, widen
+from fastclip.triton_kernels.rule import clamped, inverse_scale
 from fastclip.triton_kernels.table import (
     CHUNK,
     EDGE,
@@ -31,8 +19,8 @@ from fastclip.triton_kernels.table import (
 
 
 @triton.constexpr_function
-def has_copies(pairs: tuple[int, ...]) -> bool:
-    return any(pair // 4 != pair % 4 for pair in pairs)
+def has_copies(kinds: tuple[int, ...]) -> bool:
+    return any(kind // 4 != kind % 4 for kind in kinds)
 
 
 @triton.jit
@@ -43,12 +31,8 @@ def stepped(
     factor: tl.tensor,
     SRC: tl.constexpr,
     DST: tl.constexpr,
-    CLAMPS: tl.constexpr,
 ) -> tl.tensor:
-    x = widen(stored, SRC) * inv_scale
-    if CLAMPS:
-        low = limit * -1.0  # Triton negates by subtracting, which loses the sign of a zero.
-        x = tl.where(x > limit, limit, tl.where(x < low, low, x))
+    x = clamped(widen(stored, SRC) * inv_scale, limit)
     return narrow(x * factor.to(x.dtype), DST)
 
 
@@ -64,7 +48,6 @@ def transform_chunks(
     factor: tl.tensor,
     SRC: tl.constexpr,
     DST: tl.constexpr,
-    CLAMPS: tl.constexpr,
 ) -> None:
     limit = rounded(clip_value, DST)
     # If any head aligns both sides of a copy, that of the narrower side does.
@@ -74,134 +57,31 @@ def transform_chunks(
     at, middle, end, edge_at = partition(head, numel, first, last, aligned)
     while at < middle:
         x = tl.load(whole_chunk(src, at, SRC, NARROW))
-        y = stepped(x, inv_scale, limit, factor, SRC, DST, CLAMPS)
+        y = stepped(x, inv_scale, limit, factor, SRC, DST)
         tl.store(whole_chunk(dst, at, DST, NARROW), y)
         at += CHUNK
     while edge_at < end:
         sources, inside = edge(src, edge_at, end, SRC)
         destinations, inside = edge(dst, edge_at, end, DST)
-        y = stepped(tl.load(sources, inside), inv_scale, limit, factor, SRC, DST, CLAMPS)
+        y = stepped(tl.load(sources, inside), inv_scale, limit, factor, SRC, DST)
         tl.store(destinations, y, inside)
         edge_at = tl.maximum(edge_at + EDGE, middle)
 
 
 @triton.jit
-def transform(
-    table: tl.tensor,
-    entries: tl.tensor,
-    share: tl.tensor,
-    inv_scale: tl.tensor,
-    limit: tl.tensor,
-    factor: tl.tensor,
-    PAIRS: tl.constexpr,
-    CLAMPS: tl.constexpr,
-) -> None:
+def transform_kernel(table: tl.tensor, KINDS: tl.constexpr) -> None:
+    inv_scale = inverse_scale(table)
+    limit, factor, _skipped = decide(table)
     changes = (inv_scale != 1.0) | (limit != INF) | (factor != 1.0)
-    if changes | has_copies(PAIRS):
-        entry, chunk, stop = own_chunks(table, entries, share)
+    if changes | has_copies(KINDS):
+        entry, chunk, stop = own_chunks(table)
         while chunk < stop:
-            src, dst, numel, pair, first, last = read_entry(table, entries, entry, chunk, stop)
-            for i in tl.static_range(len(PAIRS)):
-                if (pair == PAIRS[i]) & (first < last) & (changes | (src != dst)):
+            src, dst, numel, kind, first, last = read_entry(table, entry, chunk, stop)
+            for i in tl.static_range(len(KINDS)):
+                if (kind == KINDS[i]) & (first < last) & (changes | (src != dst)):
                     transform_chunks(
                         src, dst, numel, first, last, inv_scale, limit, factor,
-                        PAIRS[i] // 4, PAIRS[i] % 4, CLAMPS,
+                        KINDS[i] // 4, KINDS[i] % 4,
                     )  # fmt: skip
             chunk += last - first
             entry += 1
-
-
-@triton.jit(
-    do_not_specialize=["entries", "share"],
-    do_not_specialize_on_alignment=["scale_at", "max_norm_at", "total_norm_at"],
-)
-def transform_kernel(
-    table: tl.tensor,
-    entries: tl.int64,
-    share: tl.int64,
-    scale: tl.float64,
-    scale_at: tl.tensor | None,
-    clip_value: tl.float64,
-    max_norm: tl.float64,
-    max_norm_at: tl.tensor | None,
-    total_norm: tl.float64,
-    total_norm_at: tl.tensor | None,
-    PAIRS: tl.constexpr,
-    NORM: tl.constexpr,
-    CLAMPS: tl.constexpr,
-    GUARD: tl.constexpr,
-) -> None:
-    total = scalar(total_norm, total_norm_at)
-    limit = scalar(clip_value, None)
-    factor = clip_factor(scalar(max_norm, max_norm_at), total, working_type(NORM))
-    if GUARD:
-        limit, factor = guarded(total, limit, factor)
-    transform(table, entries, share, inverse_scale(scale, scale_at), limit, factor, PAIRS, CLAMPS)
-
-
-@triton.jit(
-    do_not_specialize=["entries", "share", "programs"],
-    do_not_specialize_on_alignment=["max_norm_at"],
-)
-def clip_kernel(
-    table: tl.tensor,
-    entries: tl.int64,
-    share: tl.int64,
-    partials: tl.tensor,
-    programs: tl.int32,
-    max_norm: tl.float64,
-    max_norm_at: tl.tensor | None,
-    out: tl.tensor,
-    PAIRS: tl.constexpr,
-    ORDER: tl.constexpr,
-    NORM: tl.constexpr,
-) -> None:
-    """With no ``PAIRS``, this only measures."""
-    total = norm_of(partials, programs, ORDER)
-    if tl.program_id(0) == 0:
-        tl.store(out.to(tl.pointer_type(stored_type(NORM))), narrow(total, NORM))
-    if len(PAIRS) > 0:
-        factor = clip_factor(scalar(max_norm, max_norm_at), total, working_type(NORM))
-        one = tl.full((), 1.0, tl.float32)
-        transform(table, entries, share, one, scalar(INF, None), factor, PAIRS, False)
-
-
-@triton.jit(
-    do_not_specialize=["entries", "share", "programs"],
-    do_not_specialize_on_alignment=["scale_at", "max_norm_at"],
-)
-def guarded_clip_kernel(
-    table: tl.tensor,
-    entries: tl.int64,
-    share: tl.int64,
-    partials: tl.tensor,
-    programs: tl.int32,
-    scale: tl.float64,
-    scale_at: tl.tensor | None,
-    clip_value: tl.float64,
-    max_norm: tl.float64,
-    max_norm_at: tl.tensor | None,
-    norms: tl.tensor,
-    found_inf: tl.tensor,
-    found_inf_float: tl.tensor,
-    PAIRS: tl.constexpr,
-    ORDER: tl.constexpr,
-    CLAMPS: tl.constexpr,
-) -> None:
-    """``norms`` takes the four norms of a `Report`. With no ``PAIRS``, this only measures."""
-    TYPE: tl.constexpr = norms.dtype.element_ty
-    raw, clamped = norms_of(partials, programs, ORDER, CLAMPS)
-    raw = raw.to(TYPE)
-    total = tl.where(is_finite(raw), clamped.to(TYPE), raw)  # The clamp must not hide an overflow.
-    threshold = scalar(max_norm, max_norm_at)
-    limit, factor = guarded(total, scalar(clip_value, None), clip_factor(threshold, total, TYPE))
-    if tl.program_id(0) == 0:
-        tl.store(norms, raw)
-        tl.store(norms + 1, total)
-        tl.store(norms + 2, threshold.to(TYPE))
-        tl.store(norms + 3, total * factor.to(TYPE))
-        tl.store(found_inf, is_finite(total) == 0)
-        tl.store(found_inf_float, tl.where(is_finite(total), 0.0, 1.0))
-    if len(PAIRS) > 0:
-        inv_scale = inverse_scale(scale, scale_at)
-        transform(table, entries, share, inv_scale, limit, factor, PAIRS, CLAMPS)

@@ -5,12 +5,17 @@ import torch
 
 import fastclip
 from fastclip._backends import cuda, gpu, self_check, triton
-from fastclip._backends.batch import DTYPES, Usage
+from fastclip._backends.batch import Request, Usage
 from fastclip._backends.cpu import CpuBatch
+from fastclip._backends.kinds import ADAM, EVERY_CLIP, MASTER, SGD, Kinds, all_like
+from fastclip._backends.reference_update import Row, Rule
 from fastclip._native import C
 from tests.cuda import emulator
 
 pytestmark = pytest.mark.filterwarnings("error")
+
+CPU = torch.device("cpu")
+EVERY_STEP = [all_like(rule | master) for rule in (SGD, ADAM) for master in (0, 1 << MASTER)]
 
 
 class Second(CpuBatch):
@@ -28,9 +33,23 @@ def machine(monkeypatch):
         yield state
 
 
-def choose(forced=None):
-    (tensors,), _ = C.split([torch.ones(3)], None, Usage())
+def choose(forced=None, dtype=torch.float32):
+    (tensors,), _ = C.split([torch.ones(3, dtype=dtype)], None, Usage())
     return gpu.choose(tensors, forced)
+
+
+def choose_for_a_step():
+    row = Row({"lr": 1, "weight_decay": 0, "momentum": 0, "dampening": 0}, *torch.ones(2, 3), {})
+    (tensors,), _ = C.split_updates([row], Rule(adam=False, master_weights=False))
+    return gpu.choose(tensors, None)
+
+
+@pytest.fixture
+def checks(monkeypatch):
+    """The kinds of each self-check that has run."""
+    seen, failure = [], self_check.failure
+    monkeypatch.setattr(self_check, "failure", lambda *all: seen.append(all[2]) or failure(*all))
+    return seen
 
 
 def test_cuda_comes_first_and_is_checked_once(machine):
@@ -46,12 +65,44 @@ def test_cuda_comes_first_and_is_checked_once(machine):
 @pytest.mark.parametrize("mode", [torch.inference_mode, lambda: torch.autocast("cpu")])
 def test_the_check_passes_in_any_mode(mode):
     with mode(), torch.device("meta"):
-        assert self_check.failure(cuda.CudaBatch, torch.device("cpu")) is None
+        for kinds in (Kinds.of(1 << 10), Kinds.of(ADAM | 1 << MASTER)):
+            assert self_check.failure(cuda.CudaBatch, CPU, kinds) is None
 
 
-@pytest.mark.parametrize("dtype", DTYPES, ids=str)
-def test_the_check_passes_in_each_dtype_alone(dtype):
-    assert self_check.failure(cuda.CudaBatch, torch.device("cpu"), [dtype]) is None
+@pytest.mark.parametrize("kinds", [EVERY_CLIP, *EVERY_STEP])
+def test_the_check_passes_on_lists_of_the_very_kinds_asked_for(kinds):
+    def kernels(tensors):
+        assert Kinds.of(tensors.kinds) == kinds
+        return cuda.CudaBatch(tensors)
+
+    assert self_check.failure(kernels, CPU, kinds) is None
+
+
+@pytest.mark.parametrize("code", [0, 5, 15, 2, 9])
+def test_the_check_passes_in_each_kind_alone(code):
+    assert self_check.failure(cuda.CudaBatch, CPU, Kinds.of(1 << code)) is None
+
+
+def test_an_optimizers_kernels_are_checked_when_it_first_needs_them(checks):
+    assert choose() is choose(dtype=torch.float16) is cuda.CudaBatch
+    assert checks == [EVERY_CLIP]
+    assert choose_for_a_step() is choose_for_a_step() is cuda.CudaBatch
+    assert checks == [EVERY_CLIP, all_like(SGD)]
+
+
+def test_triton_is_checked_on_each_mix_of_dtypes_that_it_compiles_for(checks, monkeypatch):
+    monkeypatch.setattr(cuda, "problem", lambda: "built without nvcc")
+    for dtype in [torch.float32, torch.float16] * 2:
+        assert choose(dtype=dtype) is Second
+    assert [kinds.codes for kinds in checks] == [(10,), (0,)]
+
+
+def test_a_later_failure_takes_the_back_end_off_the_device(machine):
+    assert choose() is cuda.CudaBatch
+    machine.launch_error = 209
+    with pytest.warns(RuntimeWarning, match="slower triton back end"):
+        assert choose_for_a_step() is Second
+    assert choose() is Second
 
 
 def test_a_build_without_cuda_takes_triton_quietly(monkeypatch):
@@ -79,26 +130,52 @@ def test_torch_is_the_last_resort(machine, monkeypatch):
     assert choose() is None
 
 
-class WrongNorm(CpuBatch):
-    def clip(self, order, max_norm):
-        return super().clip(order, max_norm) * 1.00001
+def spoiled(method, spoil):
+    def call(self, *arguments):
+        return spoil(getattr(super(kernels, self), method), *arguments)
 
-
-class NoWrite(CpuBatch):
-    def clip(self, order, max_norm):
-        return super().clip(order, torch.inf)
-
-
-class WrongStats(CpuBatch):
-    def stats(self):
-        return super().stats() + 1
+    kernels = type("Spoiled", (CpuBatch,), {method: call})
+    return kernels
 
 
 @pytest.mark.parametrize(
-    ("kernels", "reason"), [(WrongNorm, "norm"), (NoWrite, "values"), (WrongStats, "statistics")]
+    ("method", "kinds"),
+    [(method, EVERY_CLIP) for method in ("reduce", "stats", "transform", "decide", "run", "clip")]
+    + [(method, EVERY_STEP[0]) for method in ("reduce", "transform", "decide", "run")],
 )
-def test_the_check_notices_wrong_answers(kernels, reason):
-    assert reason in self_check.failure(kernels, torch.device("cpu"))
+def test_the_check_notices_any_kernel_that_raises(method, kinds):
+    assert "ZeroDivisionError" in self_check.failure(spoiled(method, lambda *_: 1 / 0), CPU, kinds)
+
+
+def changed(**fields):
+    return lambda call, request, *rest: call(request._replace(**fields), *rest)
+
+
+@pytest.mark.parametrize(
+    ("method", "spoil", "kinds", "reason"),
+    [
+        ("clip", lambda call, *all: call(*all) * 1.00001, EVERY_CLIP, "norm from clip"),
+        ("clip", lambda call, order, _: call(order, torch.inf), EVERY_CLIP, "after clip"),
+        ("stats", lambda call: call() + 1, EVERY_CLIP, "statistics"),
+        ("reduce", changed(order=2.0), EVERY_CLIP, "norms of order 1"),
+        ("reduce", changed(clip_value=torch.inf), EVERY_CLIP, "norms of order 2"),
+        ("transform", changed(scale=None), EVERY_CLIP, "after transform"),
+        ("decide", changed(skips=None), EVERY_CLIP, "skip count"),
+        ("decide", changed(max_norm=1.0), EVERY_CLIP, "max_norm from decide"),
+        ("decide", changed(skip_above=1.0), EVERY_CLIP, "percentile"),
+        ("run", changed(writes=False), EVERY_CLIP, "after run"),
+        *[("run", changed(writes=False), kinds, "weights") for kinds in EVERY_STEP],
+        *[("transform", changed(max_norm=900.0), kinds, "after transform") for kinds in EVERY_STEP],
+    ],
+)
+def test_the_check_notices_wrong_answers(method, spoil, kinds, reason):
+    assert reason in self_check.failure(spoiled(method, spoil), CPU, kinds)
+
+
+def test_the_message_gives_the_numbers():
+    kernels = spoiled("reduce", lambda call, request: call(Request(torch.inf)))
+    message = self_check.failure(kernels, CPU, Kinds.of(1 << 10))
+    assert "order 2: 2 of 2 numbers, the first at 0, 74.0 instead of 1" in message
 
 
 def test_a_full_gpu_is_not_held_against_the_kernels(monkeypatch):

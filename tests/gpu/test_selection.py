@@ -7,6 +7,7 @@ import torch
 
 import fastclip
 from fastclip._backends import cuda, gpu, self_check, triton
+from fastclip._backends.kinds import ADAM, MASTER, SGD, all_like
 from tests.commands import run
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
@@ -29,10 +30,11 @@ def chosen():
     return fastclip.info()["gpus"][f"cuda:{torch.cuda.current_device()}"]
 
 
+@pytest.mark.parametrize("bits", [0, SGD, ADAM | 1 << MASTER], ids=["clip", "sgd", "adam"])
 @pytest.mark.parametrize("name", ["cuda", "triton"])
-def test_the_self_check_passes(name):
+def test_the_self_check_passes(name, bits):
     needs(gpu._MODULES[name])
-    assert self_check.failure(gpu._KERNELS[name], torch.device("cuda", 0)) is None
+    assert self_check.failure(gpu._KERNELS[name], torch.device("cuda", 0), all_like(bits)) is None
 
 
 def test_the_first_back_end_that_is_installed_is_chosen():

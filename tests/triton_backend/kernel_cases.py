@@ -7,10 +7,10 @@ import pytest
 import torch
 
 import fastclip
-from fastclip._backends.batch import DTYPES, Step
+from fastclip._backends.batch import DTYPES, Report, Request, Usage
 from fastclip._backends.triton import TritonBatch
-from fastclip.triton_kernels import launch, table
-from tests.batches import make_batch
+from fastclip._lists.local import make_batch
+from fastclip.triton_kernels import header, launch, table
 
 CHUNK, EDGE = table.CHUNK.value, table.EDGE.value
 HALF, BFLOAT, FLOAT, DOUBLE = DTYPES
@@ -22,7 +22,7 @@ def device(target):
 
 
 def batch_of(tensors, outs=None):
-    batch = make_batch(tensors, writes=True, outs=outs, signs=True)
+    batch = make_batch(tensors, Usage(writes=True, signs=True), outs)
     assert type(batch) is TritonBatch
     return batch
 
@@ -73,7 +73,7 @@ def check_all_kernels(layout, dtype, device):
     assert_close(batch_of(views).stats(), stats64(views))
     untouched = arena.untouched_outside()
     halves = [view / 2 for view in views]
-    report = batch_of(views).guarded_clip(2.0, inf, torch.tensor(2.0, device=device), inf)
+    report = Report(*batch_of(views).run(Request(scale=torch.tensor(2.0, device=device))))
     assert_close(report.raw_norm, expected / 2)
     assert_same(views, halves)
     assert untouched()
@@ -106,7 +106,7 @@ def test_four_dtypes_in_one_list(device, order):
     unscaled = [x.double() / 4 for x in tensors]
     limits = [torch.tensor(0.3, dtype=dtype).item() for dtype in DTYPES]
     clamped = [x.clamp(-limit, limit) for x, limit in zip(unscaled, limits, strict=True)]
-    norms = batch_of(tensors).reduce(order, torch.tensor(4.0, device=device), 0.3)
+    norms = batch_of(tensors).reduce(Request(order, torch.tensor(4.0, device=device), 0.3))
     assert_close(norms, torch.stack([norm64(unscaled, order), norm64(clamped, order)]))
 
 
@@ -118,7 +118,7 @@ def test_copies_whose_sides_align_together_or_not(device, dtypes):
         for side in (0, 1)
     )
     untouched, before = outs.untouched_outside(), sources.memory.clone()
-    batch_of(sources.views, outs.views).transform(Step())
+    batch_of(sources.views, outs.views).transform(Request())
     assert_same(outs.views, [view.to(dtypes[1]) for view in sources.views])
     assert_same(sources.memory, before)
     assert untouched()
@@ -130,7 +130,7 @@ def test_bfloat16_rounds_as_torch_does(device):
     bits = (upper[:, None] << 16 | lower).flatten()
     source = torch.cat([bits, bits | -(2**31)]).view(FLOAT).to(device)
     out = torch.empty_like(source, dtype=BFLOAT)
-    batch_of([source], [out]).transform(Step())
+    batch_of([source], [out]).transform(Request())
     assert_same(out, source.to(BFLOAT))
 
 
@@ -139,13 +139,13 @@ def test_constants_over_the_whole_range_of_float32(device, order):
     thresholds = [2.0**power * near for power in (-50, 50) for near in (0.999, 1.001)]
     for value in [1.4e-45, 1e-38, 1e-23, 0.1, 1.0000001, 1.9999999, 2e19, 3.4e38, *thresholds]:
         x = torch.full((CHUNK + 1,), value, device=device)
-        assert_close(batch_of([x]).reduce(order)[0], norm64([x], order))
+        assert_close(batch_of([x]).reduce(Request(order))[0], norm64([x], order))
 
 
 def test_a_clamp_far_below_the_elements(device):
     x = torch.full((CHUNK,), 1e30, device=device)
     expected = torch.stack([norm64([x]), norm64([x.clamp(max=1e-30)])])
-    assert_close(batch_of([x]).reduce(2.0, None, 1e-30), expected)
+    assert_close(batch_of([x]).reduce(Request(2.0, None, 1e-30)), expected)
 
 
 @pytest.mark.parametrize("bad", [nan, -inf])
@@ -155,11 +155,13 @@ def test_a_nonfinite_element_is_never_dropped(device, bad, at):
     x[at] = bad
     assert_close(batch_of([x]).stats(), stats64([x]))
     for order in (2.0, inf):
-        assert_close(batch_of([x]).reduce(order)[0], norm64([x], order))
+        assert_close(batch_of([x]).reduce(Request(order))[0], norm64([x], order))
 
 
 def test_a_loss_scale_of_zero_overflows_without_nan_from_the_padding(device):
-    norms = batch_of([torch.ones(5, device=device)]).reduce(2.0, torch.zeros((), device=device))
+    norms = batch_of([torch.ones(5, device=device)]).reduce(
+        Request(2.0, torch.zeros((), device=device))
+    )
     assert norms.tolist() == [inf, inf]
 
 
@@ -167,7 +169,7 @@ def test_a_loss_scale_of_zero_overflows_without_nan_from_the_padding(device):
 def test_the_factor_has_torchs_bits(device, dtype):
     for norm in [*(torch.rand(6, dtype=dtype) * 100 + 1), torch.tensor(3e38, dtype=dtype)]:
         x = torch.ones(1, dtype=dtype, device=device)
-        batch_of([x]).transform(Step(max_norm=0.7, total_norm=norm.to(device)))
+        batch_of([x]).transform(Request(max_norm=0.7, total_norm=norm.to(device)))
         assert_same(x.cpu()[0], 0.7 / (norm + 1e-6))
 
 
@@ -188,7 +190,7 @@ def test_nothing_is_written_under_the_limit(device):
     signalling_nans = torch.full((CHUNK + 3,), 0x7F81, dtype=torch.int16, device=device)
     gradient = signalling_nans.clone().view(BFLOAT)  # Any write would make them quiet.
     copied = torch.ones(3, dtype=HALF, device=device)
-    step = Step(max_norm=2.0, total_norm=torch.ones((), device=device))
+    step = Request(max_norm=2.0, total_norm=torch.ones((), device=device))
     batch_of([gradient]).transform(step)
     batch_of([gradient, copied], [gradient, copied.float()]).transform(step)
     assert torch.equal(gradient.view(torch.int16), signalling_nans)
@@ -197,49 +199,39 @@ def test_nothing_is_written_under_the_limit(device):
 def test_measuring_gives_the_bits_of_clipping(device):
     tensors = [torch.randn(CHUNK + 7, dtype=dtype, device=device) for dtype in (DOUBLE, HALF)]
     measured = batch_of(tensors).clip(2.0, inf)
-    assert_same(batch_of(tensors).reduce(2.0)[0], measured)
-    assert_same(batch_of(tensors).guarded_clip(2.0, inf, None, inf).total_norm, measured)
+    assert_same(batch_of(tensors).reduce(Request(2.0))[0], measured)
+    assert_same(Report(*batch_of(tensors).run(Request())).total_norm, measured)
     assert_same(batch_of(tensors).clip(2.0, 1.0), measured)
-
-
-def test_overlapping_views_are_written_in_separate_launches(device):
-    memory = torch.ones(40, device=device)
-    spans = [(0, 30), (5, 5), (10, 12), (20, 35), (36, 40), (0, 30)]
-    views = [memory[begin:end] for begin, end in spans]
-    rounds = table.disjoint_rounds(batch_of(views).tensors.table())
-    written = [array("q", each) for each in rounds]
-    assert sorted(numel for words in written for numel in words[2::5]) == [2, 4, 15, 30, 30]
-    for words in written:
-        ranges = [range(at, at + 4 * n) for at, n in zip(words[1::5], words[2::5], strict=True)]
-        assert len(set().union(*ranges)) == sum(map(len, ranges))
-
-    expected = memory.clone()
-    for begin, end in spans:
-        expected[begin:end] /= 2
-    batch_of(views).guarded_clip(2.0, inf, torch.tensor(2.0, device=device), inf)
-    assert_same(memory, expected)
 
 
 def test_offsets_past_32_bits(device, monkeypatch):
     """Only the end of a tensor of 2^33 elements exists, and the table starts the programs there."""
     x = torch.randn(CHUNK + 5, device=device)
     skipped = 2**33
-    address = x.data_ptr() - 4 * skipped
-    words = array("q", [address, address, skipped + len(x), 2, 2, -skipped // CHUNK, 2])
-    monkeypatch.setattr(table, "plan", lambda *_: table.Table(words, 1, (4 * 2 + 2,), 2, 1))
+    upload, row = launch.upload, header.HEADER_WORDS.value
+
+    def lengthened(words, device):
+        words[row] = words[row + 1] = x.data_ptr() - 4 * skipped
+        words[row + 2] += skipped
+        words[row + table.ENTRY_WORDS.value] = -skipped // CHUNK
+        return upload(words, device)
+
+    monkeypatch.setattr(launch, "upload", lengthened)
     norm, expected = norm64([x]), x / 2
-    report = batch_of([x]).guarded_clip(2.0, inf, torch.tensor(2.0, device=device), inf)
+    report = Report(*batch_of([x]).run(Request(scale=torch.tensor(2.0, device=device))))
     assert_close(report.raw_norm, norm / 2)
     assert_same(x, expected)
 
 
 def test_a_table_written_from_kernel_arguments(device):
-    words = array("q", [0, 1, 16, 2**31, 2**57 - 1, *range(table.WORDS_BY_VALUE)])
-    assert table.upload_by_value(words, torch.device(device))[: len(words)].tolist() == list(words)
+    big = 2**32 if launch.INTERPRETED else 2**31  # The interpreter misreads a uint32 in a tuple.
+    words = array("q", [0, 1, 16, big, 2**63 - 1, -(2**63), -1, *range(launch.WORDS_BY_VALUE)])
+    written = launch.upload_by_value(words, torch.empty(0, device=device).device)
+    assert written[: len(words)].tolist() == list(words)
 
 
 def test_a_clip_as_under_capture(device, monkeypatch):
-    monkeypatch.setattr(launch, "_capturing", lambda: True)
-    monkeypatch.setattr(table, "upload", None)
+    monkeypatch.setattr(launch, "is_capturing", lambda: True)
+    monkeypatch.setattr(launch, "upload", None)
     tensors = [torch.randn(9, device=device) for _ in range(3)]
     assert_close(fastclip.get_total_norm(tensors), norm64(tensors))

@@ -21,7 +21,7 @@ TARGETS = {
 
 class Launch(NamedTuple):
     name: str
-    signature: dict
+    shared: int
     binary: bytes
     assembly: str
 
@@ -49,7 +49,7 @@ class RecordingDriver:
             kernels = source.fn.device_caches[self.arch][0].values()
             asm = next(kernel.asm for kernel in kernels if kernel.kernel is binary)
             assembly = asm["ptx"] if "ptx" in asm else asm["amdgcn"]
-            driver.active.launches.append(Launch(metadata.name, source.signature, binary, assembly))
+            driver.active.launches.append(Launch(metadata.name, metadata.shared, binary, assembly))
 
         return record
 
@@ -61,9 +61,9 @@ def recording(arch, capturing=False):
     with (
         mock.patch.object(driver, "_active", recorder),
         mock.patch.object(launch, "on_device", lambda device: nullcontext()),
-        mock.patch.object(launch, "_prepare", cache(launch._prepare.__wrapped__)),
+        # They are kept by device, and here one device plays every architecture.
+        mock.patch.object(launch, "_compiled", cache(launch._compiled.__wrapped__)),
+        mock.patch.object(launch, "_word_writer", cache(launch._word_writer.__wrapped__)),
         mock.patch.object(torch.cuda, "is_current_stream_capturing", lambda: capturing),
     ):
-        launch._prepare(torch.device("cpu"))
-        recorder.launches.clear()
         yield recorder.launches

@@ -7,9 +7,12 @@ from math import inf
 import pytest
 import torch
 
-from fastclip._backends.batch import DTYPES, Step, Usage
+import fastclip
+from fastclip._backends.batch import DTYPES, Request, Usage
+from fastclip._backends.reference_update import MASTER, Row, Rule
 from fastclip._backends.triton import TritonBatch, takes
 from fastclip._native import C
+from fastclip._thresholds import History
 
 triton = pytest.importorskip("triton")
 if triton.knobs.runtime.interpret:
@@ -18,8 +21,6 @@ if triton.knobs.runtime.interpret:
 from tests.triton_backend.recording_driver import TARGETS, recording  # noqa: E402
 
 HALF, BFLOAT, FLOAT, DOUBLE = DTYPES
-# Each thread moves 16 elements of a chunk.
-VECTORS = {dtype: dtype.itemsize for dtype in DTYPES}
 
 every_arch = pytest.mark.parametrize("arch", TARGETS)
 
@@ -30,54 +31,58 @@ def batch_of(dtypes, out_dtypes=None, numel=9):
     return TritonBatch(C.split(tensors, outs, Usage())[0][0])
 
 
+def steps_of(dtypes, adam=True, master=False, tensors=1):
+    rule, rows = Rule(adam, master), []
+    group = {"lr": 0.1, "weight_decay": 0, "betas": (0.9, 0.9), "eps": 1, "amsgrad": True}
+    group |= {"momentum": 0.9, "dampening": 0}
+    for dtype in dtypes * tensors:
+        weight = torch.empty(9, dtype=dtype)
+        like = weight.float() if rule.has_master(weight) else weight
+        state = {key: like.clone() for key in (*rule.moments(group), MASTER)}
+        rows.append(Row(group, weight, weight.clone(), state | {"step": torch.zeros(())}))
+    return TritonBatch(C.split_updates(rows, rule)[0][0])
+
+
 def count(launch, ptx, amdgcn):
     return len(re.findall(amdgcn if "amdgcn" in launch.assembly else ptx, launch.assembly))
 
 
-def check(launch, reads=(), writes=()):
-    """16-byte accesses for every dtype, no spills, no atomics, and IEEE arithmetic."""
-    loads = count(launch, r"ld\.global\.(?:v4\.b32|v2\.b64)", r"_load_dwordx4 v")
-    stores = count(launch, r"st\.global\.(?:v4\.b32|v2\.b64)", r"_store_dwordx4 v")
-    assert loads >= sum(VECTORS[dtype] for dtype in reads)
-    assert stores >= sum(VECTORS[dtype] for dtype in writes)
+def check(launch, reads=0, writes=0):
+    """So many 16-byte accesses, no spills, no atomics, and IEEE arithmetic."""
+    assert count(launch, r"ld\.global\.(?:v4\.b32|v2\.b64)", r"_load_dwordx4 v") >= reads
+    assert count(launch, r"st\.global\.(?:v4\.b32|v2\.b64)", r"_store_dwordx4 v") >= writes
     assert not count(launch, r"\b(?:atom|red)\.", r"_atomic_")
     assert not count(launch, r"\.ftz|\.approx|div\.full|\bfma\.", r"float_denorm_mode_32 [^3]")
     assert not count(launch, r"\.local", r"ScratchSize: [^0]")
+    # A sum across the threads takes a word a warp. More means data goes through shared memory.
+    assert launch.shared <= 64
 
 
-def barriers(launch):
-    return count(launch, r"\bbar(?:rier)?\.sync", r"\bs_barrier\b")
+def vectors(*dtypes):
+    """Each thread moves 16 elements of a chunk."""
+    return sum(dtype.itemsize for dtype in dtypes)
+
+
+def names(launches):
+    return [each.name.removesuffix("_kernel") for each in launches]
 
 
 @every_arch
 def test_a_clip_of_four_dtypes(arch):
     with recording(arch) as launches:
         batch_of(DTYPES).clip(2.0, 1.0)
-    reduce, clip = launches
-    check(reduce, DTYPES)
-    check(clip, DTYPES, DTYPES)
-    # One sum across the threads takes up to three. More means data goes through shared memory.
-    assert barriers(reduce) <= 3 and barriers(clip) <= 3
-
-
-@every_arch
-def test_a_loss_scaled_clip_into_master_gradients(arch):
-    with recording(arch) as launches:
-        batch_of([HALF], [FLOAT]).guarded_clip(1.0, torch.tensor(1.0), torch.tensor(8.0), 0.5)
-    reduce, clip = launches
-    check(reduce, [HALF])
-    check(clip, [HALF], [FLOAT])
-
-
-@every_arch
-def test_a_narrowing_transform(arch):
-    step = Step(None, 0.5, 1.0, torch.tensor(2.0, dtype=DOUBLE), True)
-    with recording(arch) as launches:
-        batch_of([FLOAT], [BFLOAT]).transform(step)
-    (transform,) = launches
-    check(transform, [FLOAT], [BFLOAT])
+    reduce, transform = launches
+    check(reduce, vectors(*DTYPES))
+    check(transform, vectors(*DTYPES), vectors(*DTYPES))
     assert count(transform, r"(?:div|rcp)\.rn\.f", r"v_div_fixup_f")
-    assert barriers(transform) == 0
+
+
+@every_arch
+def test_copies_that_widen_and_narrow(arch):
+    with recording(arch) as launches:
+        batch_of([HALF, FLOAT], [FLOAT, BFLOAT]).transform(Request())
+    (transform,) = launches
+    check(transform, vectors(HALF, FLOAT), vectors(FLOAT, BFLOAT))
 
 
 @every_arch
@@ -85,44 +90,61 @@ def test_stats(arch):
     with recording(arch) as launches:
         batch_of([BFLOAT]).stats()
     survey, join = launches
-    check(survey, [BFLOAT])
+    check(survey, vectors(BFLOAT))
     check(join)
+
+
+@every_arch
+def test_updates(arch):
+    with recording(arch) as launches:
+        steps_of([FLOAT]).transform(Request())
+        steps_of([BFLOAT], master=True).transform(Request())
+        steps_of([HALF, DOUBLE], adam=False).transform(Request())
+    assert names(launches) == ["reduce", "update", "reduce", "update", "update"]
+    check(launches[1], 5, 4)
+    check(launches[3], 4, 4)  # The 16-bit tensors go by 8 bytes, in step with the float32 ones.
+    check(launches[4], 6, 4)
 
 
 @every_arch
 def test_measuring_under_capture(arch):
     with recording(arch, capturing=True) as launches:
         batch_of([BFLOAT] * 100).clip(inf, inf)
-        batch_of([BFLOAT]).reduce(inf)
-    *uploads, reduce, clip, upload, _, norms = launches
-    assert [each.name for each in uploads] == ["write_words"] * 3
-    assert all(each.binary is upload.binary for each in uploads)
-    check(reduce, [BFLOAT])
-    check(clip)
-    check(norms)
+    assert names(launches) == ["write_words", "write_words", "reduce", "judge"]
+    for launch in launches:
+        check(launch)
 
 
-def test_sizes_and_values_change_neither_the_kernels_nor_their_number():
+def test_no_size_value_or_option_changes_the_kernels():
+    scale, zscore = torch.tensor(8.0), History(fastclip.ZScore())
+    percentile = History(fastclip.Percentile(50, 9, 1.0))
     with recording("sm_90") as launches:
-        for tensors, numel, max_norm in [(1, 1, 1.0), (16, 4096, 0.0), (1500, 9, 0.1)]:
+        for tensors, numel, max_norm in [(1, 1, 1.0), (16, 4096, scale.double()), (1500, 9, 0.1)]:
             batch_of([FLOAT] * tensors, numel=numel).clip(2.0, max_norm)
-    assert [each.name for each in launches] == ["reduce_kernel", "clip_kernel"] * 3
-    assert len({id(each.binary) for each in launches}) == 2
-    signature = launches[-1].signature
-    assert (signature["max_norm"], signature["PAIRS"]) == ("fp64", "constexpr")
+        batch_of([FLOAT]).run(Request(inf, scale, 0.5, 1.0, 2.0, scale > 0))
+        assert names(launches) == ["reduce", "transform"] * 4
+        steps_of([FLOAT], tensors=600).run(Request(1.0, scale, max_norm=scale))
+        assert names(launches[8:]) == ["reduce", "update"]
+        steps_of([FLOAT]).run(Request(max_norm=zscore, skip_above=percentile))
+        assert names(launches[10:]) == ["reduce", "judge", "update"]
+        batch_of([FLOAT]).decide(Request(max_norm=zscore), torch.ones(2), DOUBLE)
+        assert names(launches[13:]) == ["judge"]
+    assert len({id(each.binary) for each in launches}) == 4
 
 
 @pytest.mark.parametrize("arch", ["sm_80", "sm_90"])
 def test_ptxas_leaves_room_for_four_programs_an_sm(arch, tmp_path):
     with recording(arch) as launches:
         batch_of(DTYPES).clip(2.0, 1.0)
+        steps_of([FLOAT]).transform(Request())
+        steps_of([BFLOAT], master=True).transform(Request())
     for launch in launches:
         cubin = tmp_path / f"{launch.name}.cubin"
         cubin.write_bytes(launch.binary)
         command = [triton.knobs.nvidia.cuobjdump.path, "-res-usage", cubin]
         usage = subprocess.run(command, capture_output=True, text=True, check=True).stdout
         registers, stack = re.search(r"REG:(\d+) STACK:(\d+)", usage).groups()
-        assert int(registers) <= 64 and int(stack) == 0
+        assert int(registers) <= 64 and int(stack) == 0, (launch.name, usage)
 
 
 def test_compiled_kernels_refuse_host_pointers():
