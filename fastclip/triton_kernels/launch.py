@@ -23,6 +23,7 @@ from fastclip._backends.kinds import Kinds
 from fastclip._native import C
 from fastclip.triton_kernels import header
 from fastclip.triton_kernels.decide import judge_kernel
+from fastclip.triton_kernels.elements import FLOAT64
 from fastclip.triton_kernels.reduce import reduce_kernel
 from fastclip.triton_kernels.stats import FIELDS, stats_kernel, survey_kernel
 from fastclip.triton_kernels.table import CHUNK, MAX_PROGRAMS, THREADS
@@ -33,6 +34,9 @@ INTERPRETED = not isinstance(reduce_kernel, JITFunction)
 PROGRAMS: int = MAX_PROGRAMS.value
 # Just under the 4 KB of arguments that every GPU takes.
 WORDS_BY_VALUE = 496
+
+# A thread's registers. Four programs then fit a multiprocessor, or two that read four tensors each.
+_REGISTERS = {reduce_kernel: 64, survey_kernel: 64, transform_kernel: 64, update_kernel: 128}
 
 _BLANK = bytes(8 * header.ENTRIES.value)
 # Triton compiles for an integer's width and divisibility. These claim nothing of the real words.
@@ -66,11 +70,16 @@ def options() -> dict[str, object]:
 
 
 @cache
-def _compiled(kernel: Any, device: torch.device, *constants: object) -> Any:
+def _compiled(kernel: Any, device: torch.device, *constants: Any) -> Any:
     """Launching this skips the half of Triton's work that looks for the right variant."""
     if INTERPRETED:
         return kernel
-    return kernel.warmup(torch.int64, *constants, grid=(1,), **options())
+    chosen = options()
+    if driver.active.get_current_target().backend == "cuda":
+        # A constant's last two bits are a dtype. float64 takes twice the registers.
+        wide = kernel in _REGISTERS and any(code % 4 == FLOAT64.value for code in constants[0])
+        chosen["maxnreg"] = 255 if wide else _REGISTERS.get(kernel, 255)
+    return kernel.warmup(torch.int64, *constants, grid=(1,), **chosen)
 
 
 @triton.jit
