@@ -20,6 +20,9 @@ from fastclip.per_sample._tracker import is_batched, is_dense
 _MAX_ELEMENTS = 2**18
 _MAX_ITEMS = 1000
 _CONTAINERS = (dict, list, set, collections.deque)
+_TENSORS = frozenset({Tensor, nn.Parameter})
+# Hooks are no state of a forward pass, and jacobian itself adds some.
+_NOT_STATE = frozenset(name for name in vars(nn.Module()) if "hook" in name)
 
 
 def _items(container: Any) -> list[Any]:
@@ -36,6 +39,8 @@ class _SavedContainer:
         self.container, self.items = container, _items(container)
 
     def changed(self) -> bool:
+        if not (self.items or self.container):
+            return False
         now = _items(self.container)
         if len(now) != len(self.items):
             return True
@@ -80,8 +85,9 @@ def _is_state(value: Any) -> bool:
     """Buffers and the like. Of frozen parameters only vectors, as power iterations keep."""
     if type(value) is not Tensor and not (type(value) is nn.Parameter and value.dim() <= 1):
         return False
-    usable = not is_batched(value) and is_dense(value) and not value.is_inference()
-    return usable and not value.requires_grad and not value.is_quantized
+    if value.requires_grad or is_batched(value):
+        return False
+    return is_dense(value) and not value.is_inference() and not value.is_quantized
 
 
 class ModelState:
@@ -117,13 +123,13 @@ class ModelState:
             if id(module) in self._seen:
                 continue
             self._seen.add(id(module))
-            saved = [_SavedContainer(vars(module))] + [
-                _SavedContainer(value)
-                for key, value in vars(module).items()
-                if "hook" not in key and isinstance(value, _CONTAINERS) and len(value) <= _MAX_ITEMS
-            ]
+            table = vars(module)
+            saved = [_SavedContainer(table)]
+            for key in table.keys() - _NOT_STATE:
+                if isinstance(value := table[key], _CONTAINERS) and len(value) <= _MAX_ITEMS:
+                    saved.append(_SavedContainer(value))
             self._containers += [(name, module, each) for each in saved]
-            values = [item for each in saved for item in each.items if isinstance(item, Tensor)]
+            values = [item for each in saved for item in each.items if type(item) in _TENSORS]
             if isinstance(module, torch.jit.ScriptModule):
                 values += module.buffers(recurse=False)
             self._tensors += [(name, module, _SavedTensor(v)) for v in values if _is_state(v)]
