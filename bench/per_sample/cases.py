@@ -156,7 +156,7 @@ def _opacus(model: nn.Module, x: Tensor, y: Tensor, mode: str) -> Callable[[], T
     def step() -> Tensor:
         criterion(wrapped(x), y).backward()
         optimizer.pre_step()
-        result = fastclip.flat_grads(model.parameters())
+        result = next(model.parameters()).grad
         optimizer.zero_grad(set_to_none=True)
         return result
 
@@ -168,7 +168,10 @@ def _clipping(model: nn.Module, x: Tensor) -> Calls:
 
     def clipped() -> Tensor:
         jac = jacobian(lambda x, y: F.cross_entropy(model(x), y), model, x, y)
-        return jac.rmatvec((1 / jac.norms()).clamp(max=1) / len(x))
+        jac.backward((1 / jac.norms()).clamp(max=1) / len(x))
+        result = next(model.parameters()).grad
+        model.zero_grad()
+        return result
 
     def plain() -> None:
         torch.autograd.grad(F.cross_entropy(model(x), y), list(model.parameters()))

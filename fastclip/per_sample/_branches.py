@@ -40,19 +40,16 @@ class Branches:
 
     def __init__(self, tracker: Tracker) -> None:
         self._tracker = tracker
-        self._drawn = False
+        self.drawn = False  # whether some operation may have used random numbers
         self._drawn_into_integers = False
 
     def note(self, name: str, args: Sequence[Any], result: Any) -> None:
         """Follow random numbers through the operation that has just run."""
         draws = _may_draw(name)
-        self._drawn |= draws
-        if self._drawn and not self._drawn_into_integers:
-            results = (
-                result
-                if isinstance(result, tuple)
-                else (args[0] if result is None and args else result,)
-            )
+        self.drawn |= draws
+        if self.drawn and not self._drawn_into_integers:
+            written = args[:1] if result is None else (result,)
+            results = result if isinstance(result, tuple) else written
             if any(isinstance(each, Tensor) and not each.is_floating_point() for each in results):
                 self._drawn_into_integers = draws or any(
                     isinstance(each, Tensor) and each.is_floating_point() and is_batched(each)
@@ -62,7 +59,7 @@ class Branches:
     def answer(self, name: str, args: Sequence[Any]) -> bool | None:
         """The truth value that the operation asks for, or None if it asks for none."""
         if name == "__contains__" and is_batched(args[0]):
-            if self._drawn and args[0].is_floating_point():
+            if self.drawn and args[0].is_floating_point():
                 return None
             tensor = (args[0] == args[1]).any()
         elif name in ("__bool__", "is_nonzero") or (name == "item" and args[0].dtype == torch.bool):
@@ -71,7 +68,7 @@ class Branches:
             return None
         if not is_batched(tensor) or tensor.numel() != 1:
             return None
-        if self._drawn_into_integers or (self._drawn and tensor.is_floating_point()):
+        if self._drawn_into_integers or (self.drawn and tensor.is_floating_point()):
             raise NotImplementedError("it branches on a tensor that may depend on random numbers")
         outcomes = self._tracker.lower(tensor, name).flatten().bool().cpu()
         if outcomes.all() or not outcomes.any():

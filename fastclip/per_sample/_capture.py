@@ -101,6 +101,7 @@ class _Results:
         self._problem = problem
         self._joiner: Joiner | None = None
         self.strays: dict[int, Tensor] = {}
+        self.random = False
 
     def add(self, done: Pass, samples: Samples) -> None:
         problem, outputs = self._problem, done.output.shape[1]
@@ -120,6 +121,7 @@ class _Results:
         wholes = dict(named_tensors(self._values, "result"))
         for path, piece in named_tensors(values, "result"):
             wholes[path][samples] = piece.to(wholes[path])
+        self.random |= done.random
         self.strays.update({id(stray): stray for stray in done.strays})
         for k, matrix in enumerate(done.matrices()):
             if isinstance(samples, slice):
@@ -156,12 +158,12 @@ class _Capture:
             try:
                 if not problem.samples:
                     return self._empty()
-                results = self._passes()
+                results = self._passes_on_attached_or_detached_inputs()
             except BaseException:
                 self._state.restore()
                 raise
         jac = results.finish()
-        self._move_state()
+        self._move_state(None if results.random else jac.output)
         if results.strays:
             shapes = [tuple(stray.shape) for stray in results.strays.values()]
             self.warnings.append(
@@ -169,6 +171,20 @@ class _Capture:
                 f"{shapes[:5]}, which get no columns in H; pass them too, or freeze them"
             )
         return jac
+
+    def _passes_on_attached_or_detached_inputs(self) -> _Results:
+        """One fn takes derivatives by inputs that require grad, and another writes to them."""
+        problem = self._problem
+        try:
+            return self._passes()
+        except RuntimeError:
+            if problem.inputs_require_grad:
+                problem.inputs_require_grad = False
+                self._state.restore()
+                problem.start_over()
+                with contextlib.suppress(Exception):
+                    return self._passes()
+            raise
 
     def _passes(self) -> _Results:
         problem = self._problem
@@ -241,8 +257,8 @@ class _Capture:
         self._state.restore()
         return Jacobian(output, matrix_without_rows(problem, like), aux)
 
-    def _move_state(self) -> None:
-        """Leave the model as one ordinary forward pass on the batch would."""
+    def _move_state(self, outputs: Tensor | None) -> None:
+        """Leave the model as one ordinary pass would, which should agree with ``outputs``."""
         problem, state = self._problem, self._state
         if state.lost:
             self.warnings.append(
@@ -252,14 +268,38 @@ class _Capture:
             )
         if not state.moved:
             return
+        modules = ", ".join(list(state.moved)[:3])
         try:
             with torch.set_grad_enabled(problem.chunk_size is None):
-                problem.fn(*problem.arguments(lambda tensor: tensor))
+                result = problem.fn(*problem.arguments(lambda tensor: tensor))
         except Exception as error:
             state.restore()
             problem.fn(*problem.arguments(lambda tensor: tensor[:1]))
             self.warnings.append(
-                f"{', '.join(list(state.moved)[:3])} changes its state in a forward pass, and is "
+                f"{modules} changes its state in a forward pass, and is "
                 "left as after the first sample alone, because fn fails on the whole batch: "
                 f"{summarize(error)}"
             )
+            return
+        whole = result[0] if problem.has_aux else result
+        if state.moved_a_tensor and outputs is not None and _differ(whole.detach(), outputs):
+            self.warnings.append(
+                f"{modules} changes its state in a forward pass, and fn gives other results on the "
+                "whole batch than on single samples; H holds each sample as if it came first, so "
+                "update statistics outside fn if they should see the whole batch"
+            )
+
+
+def _differ(whole: Tensor, by_sample: Tensor) -> bool:
+    """Whether fn's result on the batch is not that of its samples, nor their sum or mean."""
+    if not by_sample.is_floating_point() or by_sample.is_meta:
+        return False
+    tolerance = max(1e-3, torch.finfo(by_sample.dtype).eps ** 0.5)
+    rows, whole = by_sample.float(), whole.float().flatten()
+    readings = (lambda x: x, lambda x: x.sum(0), lambda x: x.mean(0))
+    verdicts = [
+        (read(rows).flatten() - whole).norm() > tolerance * read(rows.abs()).norm()
+        for read in readings
+        if read(rows).numel() == len(whole)
+    ]
+    return bool(verdicts) and bool(torch.stack(verdicts).all())

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-from collections.abc import Callable, Iterable, Mapping
+import math
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple, cast
 
 import torch
@@ -13,7 +14,7 @@ from torch import Tensor
 from fastclip._backends.batch import widest
 from fastclip._flat import new_grad
 from fastclip.per_sample import _matrix, _memory, _precision
-from fastclip.per_sample._blocks import Factored, Lookups, Stored
+from fastclip.per_sample._blocks import Block, Factored, Lookups, Stored
 from fastclip.per_sample._cross import cross_gram
 from fastclip.per_sample._eager import in_compiled_code
 from fastclip.per_sample._gram import mirror
@@ -116,7 +117,7 @@ class Jacobian:
         w = self._by_row(w)
         if w.dim() != 2 or len(w) != self.shape[0]:
             check_vector("w", w, self.shape[0], "row")
-        return self._by_column(functools.partial(_weighted_sum, self._matrix), w, self.shape[1])
+        return self._by_column(functools.partial(_flat_sum, self._matrix), w, self.shape[1])
 
     def backward(self, w: Tensor, *, sparse: bool = False) -> None:
         """Add ``H.T @ w`` to the parameters' ``.grad``.
@@ -200,43 +201,59 @@ class Jacobian:
         return result
 
 
-def _weighted_sum(matrix: Matrix, w: Tensor) -> Tensor:
+def _masked_sums(blocks: Sequence[Block | None], w: Tensor) -> list[Tensor | None]:
+    """Each block's share of ``H.T @ w``. A row of weight zero adds nothing, even if not finite."""
+    w = w.contiguous()
+    if _precision.may_look(w):
+        sums = [block.rmatvec(w) if block else None for block in blocks]
+        if w.all() or all(each is None or each.sum().isfinite() for each in sums):
+            return sums
+    return [block.masked_rmatvec(w) if block else None for block in blocks]
+
+
+def _weighted_sums(
+    matrix: Matrix, blocks: Sequence[Block | None], w: Tensor
+) -> list[Tensor | None]:
+    """``_masked_sums``, in float64 if ``w`` is and the sum cancels."""
     dtype = matrix.working()
     if w.dtype != torch.float64 or dtype == widest(matrix.device):
-        return matrix.masked_rmatvec(w.to(matrix.device, dtype))
+        return _masked_sums(blocks, w.to(matrix.device, dtype))
     w = w.to(matrix.device)
     if _precision.may_look(w):
-        total = matrix.masked_rmatvec(w.to(dtype))
+        sums = _masked_sums(blocks, w.to(dtype))
         if matrix.known_squared_norms is None:
             matrix.known_squared_norms = matrix.squared_norms(dtype).double()
         terms = float(w.square() @ matrix.known_squared_norms.where(w != 0, 0)) ** 0.5
-        result = float(torch.linalg.vector_norm(total))
+        result = math.hypot(*(float(torch.linalg.vector_norm(s)) for s in sums if s is not None))
         if terms <= _MAX_CANCELLATION * result and 1e-15 < result < 1e15:
-            return total
-    return matrix.masked_rmatvec(w)
+            return sums
+    return _masked_sums(blocks, w)
+
+
+def _flat_sum(matrix: Matrix, w: Tensor) -> Tensor:
+    sums = _weighted_sums(matrix, matrix.blocks, w)
+    total = torch.empty(matrix.size, dtype=matrix.dtype, device=matrix.device)
+    for out in reversed(total.split(list(matrix.sizes))):
+        out[:] = 0 if (share := sums.pop()) is None else share
+    return total
 
 
 def _gradients(matrix: Matrix, w: Tensor, *, sparse: bool) -> list[tuple[Tensor, Tensor]]:
     """Each used parameter with its share of ``H.T @ w``, laid out as its ``.grad`` would be."""
     tables = matrix.sparse if sparse else ()
     lookups = {at: block for at in tables if isinstance(block := matrix.blocks[at], Lookups)}
-    rest = matrix
-    if lookups:  # these may be far too large to fill with zeros
-        blocks = [None if at in lookups else block for at, block in enumerate(matrix.blocks)]
-        sizes = [0 if at in lookups else size for at, size in enumerate(matrix.sizes)]
-        rest = dataclasses.replace(matrix, blocks=blocks, sizes=sizes)
-    pieces = _weighted_sum(rest, w).split(list(rest.sizes))
-    grads = []
-    for at, parameter in enumerate(matrix.parameters):
-        if at in lookups:
+    blocks = [None if at in lookups else block for at, block in enumerate(matrix.blocks)]
+    sums, grads = _weighted_sums(matrix, blocks, w), []
+    for at, parameter in reversed(list(enumerate(matrix.parameters))):
+        if (share := sums.pop()) is not None:  # popped, so that only one is ever held twice
+            grad = new_grad(parameter, share)
+            grads.append((parameter, grad.to_sparse(1) if at in tables else grad))
+        elif at in lookups:  # such a table may be far too large to fill with zeros
             weights = w.to(matrix.device, torch.promote_types(w.dtype, matrix.dtype))
             rows, entries = lookups[at].rows[None], lookups[at].weighted_entries(weights)
             grad = torch.sparse_coo_tensor(rows, entries, parameter.shape, check_invariants=False)
             dtype = parameter.grad_dtype or parameter.dtype
             grads.append((parameter, grad.coalesce().to(parameter.device, dtype)))
-        elif matrix.blocks[at] is not None:
-            grad = new_grad(parameter, pieces[at])
-            grads.append((parameter, grad.to_sparse(1) if at in tables else grad))
     return grads
 
 

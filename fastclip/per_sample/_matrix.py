@@ -10,7 +10,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from fastclip.per_sample import _memory, _precision
+from fastclip.per_sample import _memory
 from fastclip.per_sample._blocks import Block, Factored, row_ranges
 from fastclip.per_sample._gram import Gram, Term, add_terms, plain_term
 from fastclip.per_sample._patches import Factors, joined_sides
@@ -95,14 +95,6 @@ class Matrix:
     def rmatvec(self, weights: Tensor) -> Tensor:
         weights = weights.contiguous()
         return self._columns(lambda block: block.rmatvec(weights), weights.dtype)
-
-    def masked_rmatvec(self, weights: Tensor) -> Tensor:
-        """``rmatvec``, to which a row of weight zero adds nothing even if it is not finite."""
-        if _precision.may_look(weights):
-            total = self.rmatvec(weights)
-            if weights.all() or total.sum().isfinite():
-                return total
-        return self._columns(lambda block: block.masked_rmatvec(weights), weights.dtype)
 
     def diag(self, dtype: torch.dtype) -> Tensor:
         return self._columns(lambda block: block.diag(dtype), dtype)

@@ -42,6 +42,7 @@ class Pass:
     Attributes:
         output: (samples, K), still attached.
         aux: The auxiliary values, with the samples along dimension 0.
+        random: Whether ``fn`` may have drawn random numbers.
         strays: Trainable parameters that ``fn`` used, though they are not the model's.
     """
 
@@ -92,7 +93,7 @@ class Pass:
                 output, aux = self._problem.split_result(result)  # it may be a bare parameter
         finally:
             self._state.compare |= self._recorder.touched_data
-        self._hooked = tracker.hooked()
+        self._hooked, self.random = tracker.hooked(), self._recorder.branches.drawn
         return output, aux
 
     def _survey(self, aux: Any) -> None:

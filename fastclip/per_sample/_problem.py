@@ -92,6 +92,7 @@ class Problem:
         self.device = self.parameters[0].device
         double = any(parameter.dtype == torch.float64 for parameter in self.parameters)
         self.dtype = torch.float64 if double else torch.float32
+        self.inputs_require_grad = any(t.requires_grad for _, t in named_tensors(self.batch, ""))
         self._outputs = 1  # elements that fn returns for a sample, once it has run
         self._reserved: set[int] = set()
 
@@ -120,8 +121,10 @@ class Problem:
         """Copies of ``take`` of each tensor, since fn may write to them and then run again."""
 
         def copied(tensor: Tensor) -> Tensor:
-            copy = take(tensor.detach()).clone().requires_grad_(tensor.requires_grad)
-            return copy if tensor.is_leaf else copy.clone()
+            copy = take(tensor.detach()).clone()
+            if not (tensor.requires_grad and self.inputs_require_grad):
+                return copy
+            return copy.requires_grad_() if tensor.is_leaf else copy.requires_grad_().clone()
 
         return map_tensors(copied, self.batch)
 

@@ -114,7 +114,8 @@ class Recorder(TorchFunctionMode):
         self.used_without_grad: set[int] = set()
         self.failure: str | None = None  # the first error, which fn may have caught
         self.touched_data = False  # a write through .data raises no version counter
-        self._model, self._tracker, self._branches = model, tracker, Branches(tracker)
+        self.branches = Branches(tracker)
+        self._model, self._tracker = model, tracker
 
     def __torch_function__(
         self,
@@ -133,7 +134,7 @@ class Recorder(TorchFunctionMode):
             raise
         if func is _private.is_all_true and not result:  # one answer for all of vmap's samples
             self.failure = self.failure or "a sample failed a check of its arguments"
-        self._branches.note(name, args, result)
+        self.branches.note(name, args, result)
         return result
 
     def _run(
@@ -197,7 +198,7 @@ class Recorder(TorchFunctionMode):
             return None
         if func in _LOWERED:
             return _LOWERED[func](tracker, *args, **kwargs)
-        return self._branches.answer(name, args)
+        return self.branches.answer(name, args)
 
     def _other_use(
         self, func: _Function, name: str, args: _Arguments, kwargs: dict[str, Any]

@@ -96,6 +96,7 @@ class ModelState:
     def __init__(self) -> None:
         self.moved: dict[str, None] = {}  # labels of the modules that some pass changed
         self.lost: dict[str, None] = {}  # and of those that could not be put back
+        self.moved_a_tensor = False  # rather than only added a cache or set an attribute
         self.compare = False  # look at values even where that waits for a device
         self._seen: set[int] = set()
         self._containers: list[tuple[str, nn.Module, _SavedContainer]] = []
@@ -137,9 +138,12 @@ class ModelState:
     def restore(self) -> None:
         for name, module, container in self._containers:
             if container.changed():
+                gone = set(map(id, container.items)) - set(map(id, _items(container.container)))
+                self.moved_a_tensor |= any(id(each.tensor) in gone for _, _, each in self._tensors)
                 container.restore()
                 self.moved[label(name, module)] = None
         for name, module, tensor in self._tensors:
             if tensor.changed(compare=self.compare):
                 tensor.restore()
+                self.moved_a_tensor = True
                 (self.lost if tensor.values is None else self.moved)[label(name, module)] = None

@@ -150,7 +150,7 @@ class Tracker:
 
     def swap(self, value: Any, use: str) -> Any:
         """``value``, with each parameter in it replaced by a view that vmap takes as per-sample."""
-        if self._level is None:
+        if self._level is None or not torch.is_grad_enabled():
             return value
         if (known := self.find(value)) is None:
             if type(value) in (list, tuple):

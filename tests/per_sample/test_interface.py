@@ -97,6 +97,11 @@ def test_a_batch_that_requires_grad_serves_derivatives():
     assert relative_error(jac.dense(), loop_jacobian(fn, model, x)[0]) < 1e-6
 
 
+def test_a_batch_that_requires_grad_may_still_be_written_to():
+    model, x = nn.Linear(2, 1, bias=False), torch.randn(4, 2, requires_grad=True)
+    assert torch.equal(jacobian(lambda x: model(x.relu_()), model, x).dense(), x.relu())
+
+
 def test_a_chunk_is_freed_before_the_next_runs():
     model, markers, alive = mlp(4, 8, 1), [], []
 

@@ -104,6 +104,26 @@ def test_state_that_the_whole_batch_cannot_move_gets_a_warning():
     assert model(torch.ones(2, 4)).shape == (2, 4)
 
 
+@pytest.mark.parametrize("in_place", [False, True])
+@pytest.mark.parametrize("reduce", [lambda y: y, torch.sum, torch.mean])
+def test_statistics_that_tie_the_samples_together_get_a_warning(reduce, in_place):
+    class Centred(nn.Linear):
+        def forward(self, x):
+            self.mean = (self.mean.add_ if in_place else self.mean.add)(x.mean(0) / 2)
+            return super().forward(x - self.mean).square()
+
+    model, x = Centred(4, 1), torch.randn(5, 4)
+    model.register_buffer("mean", torch.zeros(4))
+    with pytest.warns(UserWarning, match=r"\(Centred\).*other results on the whole batch"):
+        jacobian(lambda x: reduce(model(x)), model, x)
+    torch.testing.assert_close(model.mean, x.mean(0) / 2)
+
+
+def test_dropout_is_not_taken_for_such_a_tie():
+    model = nn.Sequential(nn.Dropout(), nn.utils.spectral_norm(nn.Linear(4, 4)))
+    assert jacobian(model, model, torch.ones(3, 4)).shape == (12, 20)
+
+
 def test_state_too_large_to_put_back_gets_a_warning(monkeypatch):
     monkeypatch.setattr(_state, "_MAX_ELEMENTS", 3)
     model = parametrizations.spectral_norm(nn.Linear(4, 4))

@@ -934,7 +934,10 @@ def fused_attention():
 
     def fn(x, mask):
         h = m.layer(x)
+        with torch.no_grad():
+            fixed = attend(m.query, h[0, 0], h[0, 0])
         results = [
+            fixed * m.query,
             attend(h, x, h, is_causal=True, scale=0.3),
             attend(h, h, x, mask[:, None, None]),
             attend(h, h, h, attn_mask=m.bias),
