@@ -27,7 +27,7 @@ from fastclip.per_sample._trees import map_tensors, named_tensors
 # From what stopped vmap, to a way of writing fn that it can run.
 _FAST_SPELLINGS = {
     r"PackedSequence": "Pad the sequences and mask the outputs instead",
-    r"may have escaped|checkpoint": (
+    r"may have escaped|_NoopSaveInputs|checkpoint": (
         "If it uses activation checkpointing, switch that off, and bound the memory with chunk_size"
     ),
     r"\.item\(\)|control flow|branches|dynamic shape": (

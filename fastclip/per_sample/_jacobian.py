@@ -250,8 +250,10 @@ def _gradients(matrix: Matrix, w: Tensor, *, sparse: bool) -> list[tuple[Tensor,
             grads.append((parameter, grad.to_sparse(1) if at in tables else grad))
         elif at in lookups:  # such a table may be far too large to fill with zeros
             weights = w.to(matrix.device, torch.promote_types(w.dtype, matrix.dtype))
-            rows, entries = lookups[at].rows[None], lookups[at].weighted_entries(weights)
-            grad = torch.sparse_coo_tensor(rows, entries, parameter.shape, check_invariants=False)
+            entries = lookups[at].weighted_entries(weights)
+            grad = torch.ops.aten.embedding_sparse_backward(
+                entries, lookups[at].rows, len(parameter), -1, scale_grad_by_freq=False
+            )
             dtype = parameter.grad_dtype or parameter.dtype
             grads.append((parameter, grad.coalesce().to(parameter.device, dtype)))
     return grads
