@@ -5,6 +5,7 @@
 
 #include "cuda/gpu.h"
 #include "cuda/judge.cuh"
+#include "cuda/ranks.cuh"
 #include "cuda/stats.cuh"
 #include "cuda/transform.cuh"
 #include "cuda/update.cuh"
@@ -102,6 +103,11 @@ class Launcher final : public Gpu {
       launch(rows_kernel<kCapacity>, table.count, stream, table, span, partials, rows);
       rows += table.count;
     });
+  }
+
+  void join_ranks(const ranks::Row* tables, const ranks::Grid& grid, ranks::Row* joined,
+                  float* norm, bool asserts, void* stream) const override {
+    launch(ranks_kernel, 1, stream, tables, grid, joined, norm, asserts);
   }
 
  private:

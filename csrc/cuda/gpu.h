@@ -4,6 +4,7 @@
 #include <cstddef>
 #include <vector>
 
+#include "ranks.h"
 #include "threshold.h"
 #include "update.h"
 
@@ -52,6 +53,9 @@ class Gpu {
   virtual void transform(const Entries& entries, const Updates& updates, const Request& request,
                          void* workspace, void* stream) const = 0;
   virtual void stats(const Entries& entries, Row* rows, void* workspace, void* stream) const = 0;
+  // `joined` gets each row and then their total. If `asserts`, a conflict ends the process.
+  virtual void join_ranks(const ranks::Row* tables, const ranks::Grid& grid, ranks::Row* joined,
+                          float* norm, bool asserts, void* stream) const = 0;
 };
 
 // The caller owns the result. It has C linkage so that the tests can look up an emulated build's.

@@ -11,6 +11,7 @@ void bind_tensor_list(py::module_& m);
 void bind_update_list(py::module_& m);
 void bind_stamp(py::module_& m);
 void bind_cpu(py::module_& m);
+void bind_ranks(py::module_& m);
 void bind_sparse(py::module_& m);
 void bind_cuda(py::module_& m);
 void bind_linalg(py::module_& m);

@@ -5,6 +5,7 @@
 
 #include "cuda/gpu.h"
 #include "cuda_build.h"
+#include "python/gathered.h"
 #include "python/request.h"
 #include "python/torch_state.h"
 
@@ -122,6 +123,20 @@ class Kernels {
     return report;
   }
 
+  py::tuple join_ranks(const TensorList& list, py::handle grid, bool asserts) const {
+    const Gathered gathered(list, grid);
+    ranks::Row* joined;
+    float* norm;
+    const py::tuple shape =
+        py::make_tuple(gathered.grid.rows + 1, sizeof(ranks::Row) / sizeof(double));
+    py::tuple results = py::make_tuple(empty(shape, dtype(DType::float64), joined),
+                                       empty(py::tuple(), dtype(DType::float32), norm));
+    queue(list, [&](void* stream) {
+      gpu_->join_ranks(gathered.tables, gathered.grid, joined, norm, asserts, stream);
+    });
+    return results;
+  }
+
  private:
   py::handle dtype(DType code) const { return dtypes_[static_cast<int>(code)]; }
 
@@ -209,6 +224,7 @@ void bind_cuda(py::module_& parent) {
       .def("clip", &Kernels::clip)
       .def("decide", &Kernels::decide, py::arg("tensors"), py::arg("request"), py::arg("norms"),
            py::arg("wide"))
+      .def("join_ranks", &Kernels::join_ranks)
       .def("run", &Kernels::run);
 }
 

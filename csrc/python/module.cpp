@@ -8,6 +8,7 @@ PYBIND11_MODULE(_C, m) {
   fastclip::bind_update_list(m);
   fastclip::bind_stamp(m);
   fastclip::bind_cpu(m);
+  fastclip::bind_ranks(m);
   fastclip::bind_sparse(m);
   fastclip::bind_cuda(m);
   fastclip::bind_linalg(m);

@@ -4,12 +4,15 @@ import sys
 from array import array
 from collections.abc import Callable, Iterable, Sequence
 from math import inf
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from fastclip._native import C
+
+if TYPE_CHECKING:
+    from fastclip._backends.ranks import Grid
 
 Scalar = float | Tensor
 """A number, or a real 0-d tensor that needs no gradient. Its device may not be the batch's."""
@@ -266,6 +269,13 @@ class Batch:
         if is_limit(max_norm):
             self.transform(Request(max_norm=max_norm, total_norm=norm))
         return norm.to(self.dtype)
+
+    def join_ranks(self, grid: "Grid", asserts: bool) -> tuple[Tensor, Tensor]:
+        """`ranks.join_in_torch` as one kernel, for a batch whose one tensor is the tables.
+
+        If ``asserts``, a conflict is a device-side assertion.
+        """
+        raise NotImplementedError
 
     def publish(self, norm: Tensor) -> Tensor:
         """``norm`` as the drop-ins return it."""

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from fastclip._backends.batch import Findings, KernelBatch, Request, Scalar, Update
+from fastclip._backends.ranks import Grid
 from fastclip._native import C
 
 ISAS = ("generic", "avx2", "avx512")
@@ -45,3 +46,6 @@ class CpuBatch(KernelBatch):
 
     def clip(self, order: float, max_norm: Scalar) -> Tensor:
         return C.cpu_clip(self.tensors, order, max_norm)
+
+    def join_ranks(self, grid: Grid, asserts: bool) -> tuple[Tensor, Tensor]:
+        return C.cpu_join_ranks(self.tensors, grid)

@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from fastclip._backends.batch import Findings, KernelBatch, Request, Scalar, Update
+from fastclip._backends.ranks import Grid
 from fastclip._native import C
 
 opened: dict[int, C.cuda.Kernels] = {}
@@ -58,3 +59,6 @@ class CudaBatch(KernelBatch):
 
     def clip(self, order: float, max_norm: Scalar) -> Tensor:
         return self.kernels.clip(self.tensors, order, max_norm)
+
+    def join_ranks(self, grid: Grid, asserts: bool) -> tuple[Tensor, Tensor]:
+        return self.kernels.join_ranks(self.tensors, grid, asserts)

@@ -21,6 +21,7 @@ from fastclip._backends.batch import (
 )
 from fastclip._backends.cpu import CpuBatch
 from fastclip._backends.kinds import EVERY_CLIP, Kinds
+from fastclip._backends.ranks import Grid, join_in_torch
 from fastclip._backends.reference_update import Row, Rule
 from fastclip._backends.triton import TritonBatch
 from fastclip._native import C
@@ -168,9 +169,28 @@ def _free_to_wait(device: torch.device) -> Iterator[None]:
 
 def failure(kernels: Kernels, device: torch.device, kinds: Kinds = EVERY_CLIP) -> str | None:
     """How ``kernels`` failed on ``device`` for lists of ``kinds``, or None if they are right."""
+    return _outcome(device, lambda: _check(kernels, device, kinds))
+
+
+def join_failure(kernels: Kernels, device: torch.device, order: float) -> str | None:
+    """The same for `Batch.join_ranks`, which only a sharded list needs."""
+
+    def check() -> None:
+        grid = Grid((2, 3), 4, 3, order)
+        norms = torch.arange(48.0, dtype=torch.float64, device="cpu").view(24, 2)
+        tables = torch.cat([norms, torch.ones_like(norms)], 1)
+        (tensors,), _ = C.split([tables.to(device)], None, Usage())
+        results = kernels(tensors).join_ranks(grid, asserts=False)
+        for got, want in zip(results, join_in_torch(tables, grid), strict=True):
+            _compare("norms of the ranks", got, want)
+
+    return _outcome(device, check)
+
+
+def _outcome(device: torch.device, check: Callable[[], None]) -> str | None:
     try:
         with _free_to_wait(device):
-            _check(kernels, device, kinds)
+            check()
     except torch.OutOfMemoryError:
         raise  # That says nothing about the kernels, so the next call checks again.
     except Exception as error:  # Triton's compiler raises many kinds.

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from fastclip._backends.batch import Findings, KernelBatch, Request, Scalar, Update, working_dtype
+from fastclip._backends.ranks import Grid
 from fastclip._native import C
 
 _OLDEST = (3, 6)
@@ -75,3 +76,8 @@ class TritonBatch(KernelBatch):
 
     def clip(self, order: float, max_norm: Scalar) -> Tensor:
         return self._call("clip", order, max_norm, self.dtype)
+
+    def join_ranks(self, grid: Grid, asserts: bool) -> tuple[Tensor, Tensor]:
+        from fastclip.triton_kernels.ranks import join
+
+        return join(self.tensors.sources[0], grid, asserts)

@@ -1,61 +1,48 @@
 """Norms across ranks: kernels on the local shards, then one small collective a mesh dimension."""
 
 from collections.abc import Callable, Sequence
-from math import cos, inf, nan
+from math import inf
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 from torch.compiler import is_compiling
-from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Replicate
 
-from fastclip._backends.batch import Batch, Request, Usage, empty_norm
+from fastclip import _torch
+from fastclip._backends.batch import (
+    Batch,
+    Request,
+    Scalar,
+    Usage,
+    empty_norm,
+    is_limit,
+    join_norms,
+    to_device,
+    widest,
+)
+from fastclip._backends.ranks import MISSING
 from fastclip._backends.reference import norm_dtype
-from fastclip._lists import pending as _pending
-from fastclip._lists import ranks as _ranks
+from fastclip._lists.layouts import Layouts, Row, fingerprint
+from fastclip._lists.pending import check_scalable, settle, summed
+from fastclip._lists.ranks import (
+    CONFLICT,
+    Group,
+    Joined,
+    check_disjoint,
+    constants_on,
+    device_of,
+    exchange,
+    groups_of,
+    needs_world,
+)
 
-
-def _mark(key: int) -> float:
-    """A positive number. Different sets of keys have different sums of these."""
-    return 2 + cos(key)
-
-
-def _shard_key(position: int, tensor: Tensor) -> int:
-    """A number for this rank's shard of item ``position``, which its replicas share."""
-    if isinstance(tensor, DTensor):
-        mesh = tensor.device_mesh
-        for dim, each in enumerate(tensor.placements):
-            index = 0 if each.is_replicate() else mesh.get_local_rank(dim)
-            position = position * mesh.size(dim) + index
-    return position
-
-
-def _placements(tensor: Tensor) -> object:
-    return tensor.placements if isinstance(tensor, DTensor) else None
-
-
-class _Row:
-    """Local shards whose norms cross ranks in the same way."""
-
-    def __init__(self) -> None:
-        self.shards: list[Tensor] = []
-        self.outs: list[Tensor] = []
-        self.batch: Batch | None = None
-        self.partial: list[int] = []
-        """Positions in `ShardedBatch.partial`."""
-        self.pending = 0.0
-        """The sum of the marks of those gradients."""
-        self.gaps = 0.0
-        """The sum of the marks of the gradients that this rank lacks."""
+Measure = Callable[[Row], Tensor | None]
+"""The two norms of this rank's part of a row, or None if it has nothing."""
 
 
 class ShardedBatch(Batch):
-    """`DTensor` and plain (so replicated) tensors, on ranks that may hold disjoint parts.
-
-    Each mesh has a table of norms with a row for every set of dimensions that a tensor could be
-    sharded along. Its shape therefore follows from the parameters, whichever gradients a rank has.
-    """
+    """`DTensor` and plain (so replicated) tensors, on ranks that may hold disjoint parts."""
 
     def __init__(
         self,
@@ -68,35 +55,25 @@ class ShardedBatch(Batch):
     ) -> None:
         """``tensors`` has an entry for each item, and ``outs`` one for each that is not None."""
         self.make, self.process_group = make, process_group
-        # Order 0 counts tensors, however many shards each has, so it needs a row for each.
-        self.row_a_tensor = usage.order == 0
-        self.plain = _Row()
-        self.meshes: dict[DeviceMesh, list[_Row]] = {}
-        self.partial: list[DTensor] = []
-        self.terms = _Row()  # The local shards of `partial`, which are written but not measured.
-        self.sums: dict[int, Tensor] = {}
-        self.written: list[Tensor] = []
-        missing = [
-            item
-            for item, tensor in zip(items, tensors, strict=True)
-            if tensor is None and item.requires_grad
-        ]
         with torch.no_grad():
-            self._sort(items, tensors, outs, len(missing) > 0)
+            self.layouts = layouts = Layouts(items, tensors, outs, one_row_each=usage.order == 0)
+        rows = layouts.rows()
+        self.partial = {i: tensor for row in rows for i, tensor in row.partial.items()}
+        self.sums: dict[int, Tensor] = {}
+        """The local shards of those of `partial` whose sums are done."""
         if process_group is not None:
-            _ranks.check_disjoint(process_group, list(self.meshes))
-        for tensor in self.partial if usage.writes else ():
-            _pending.check_scalable(tensor)
+            check_disjoint(process_group, list(layouts.meshes))
+        for tensor in self.partial.values() if usage.writes else ():
+            check_scalable(tensor)
 
         self.parts: list[Batch] = []
-        for row in (self.plain, self.terms, *(r for rows in self.meshes.values() for r in rows)):
+        for row in rows:
             if row.shards:
-                destinations = None if outs is None else row.outs
-                row.batch = make(row.shards, usage, destinations)
+                row.batch = make(row.shards, usage, None if outs is None else row.outs)
                 self.parts.append(row.batch)
 
         # A gradient that is missing here may exist on another rank, which must round alike.
-        dtypes = [batch.dtype for batch in self.parts] + [item.dtype for item in missing]
+        dtypes = [batch.dtype for batch in self.parts] + [item.dtype for item in layouts.missing]
         if process_group is not None or outs is not None:
             dtypes.append(torch.float32)
         self.dtype = norm_dtype(dtypes)
@@ -104,152 +81,107 @@ class ShardedBatch(Batch):
             self.device = items[0].device
         else:
             assert process_group is not None
-            self.device = _ranks.device_of(process_group)
+            self.device = device_of(process_group)
 
-    def _sort(
-        self,
-        items: list[Tensor],
-        tensors: Sequence[Tensor | None],
-        outs: list[Tensor] | None,
-        has_gaps: bool,
-    ) -> None:
-        mesh, placements, row, partial = None, None, self.plain, False
-        member, taken = True, 0
-        for position, (item, tensor) in enumerate(zip(items, tensors, strict=True)):
-            laid_out = item if tensor is None else tensor
-            if not isinstance(laid_out, DTensor):
-                mesh, row, partial, member = None, self.plain, False, True
-            elif (
-                self.row_a_tensor
-                or laid_out.device_mesh is not mesh
-                or laid_out.placements != placements
-            ):
-                mesh, placements = laid_out.device_mesh, laid_out.placements
-                row = self._row_for(laid_out)
-                partial = any(each.is_partial() for each in placements)
-                member = mesh.get_coordinate() is not None
-            if has_gaps and member and item.requires_grad:
-                # A rank that lacks a gradient laid out unlike its parameter marks the wrong row.
-                moved = not partial and _placements(laid_out) != _placements(item)
-                if tensor is None or moved:
-                    row.gaps += _mark(_shard_key(position, laid_out))
-            if tensor is None:
-                continue
-            out = tensor if outs is None else outs[taken]
-            taken += 1
-            if not member:
-                continue
-            if isinstance(tensor, DTensor) and isinstance(out, DTensor):
-                if partial:
-                    row.partial.append(len(self.partial))
-                    row.pending += _mark(position)
-                    self.partial.append(tensor)
-                self.written.append(out)
-                shard = tensor.to_local()
-                tensor, out = shard, shard if out is tensor else out.to_local()
-            into = self.terms if partial else row
-            into.shards.append(tensor)
-            into.outs.append(out)
-
-    def _row_for(self, tensor: DTensor) -> _Row:
-        mesh = tensor.device_mesh
-        rows = self.meshes.get(mesh)
-        if rows is None:
-            rows = [] if self.row_a_tensor else [_Row() for _ in range(1 << mesh.ndim)]
-            self.meshes[mesh] = rows
-        if self.row_a_tensor:
-            rows.append(_Row())
-            return rows[-1]
-        split = [not (each.is_replicate() or each.is_partial()) for each in tensor.placements]
-        return rows[sum(1 << dim for dim, is_split in enumerate(split) if is_split)]
-
-    def _sums(self, positions: Sequence[int]) -> list[Tensor]:
+    def _sum_partial(self, positions: list[int]) -> None:
         new = [i for i in positions if i not in self.sums]
         with torch.no_grad():
-            self.sums.update(zip(new, _pending.summed([self.partial[i] for i in new]), strict=True))
-        return [self.sums[i] for i in positions]
+            self.sums.update(zip(new, summed([self.partial[i] for i in new]), strict=True))
+
+    def _join(self, order: float, measure: Measure, measure_sums: Measure | None) -> Joined:
+        """The total of all rows on all ranks. It raises on every rank or on none."""
+        layouts, group = self.layouts, self.process_group
+        # Where a list begins with an offloaded gradient, the others still know the rank's GPU.
+        devices = [self.device, *(batch.device for batch in self.parts)]
+        device = ([each for each in devices if each.type != "cpu"] or devices)[0]
+        constant, empty = constants_on(device), empty_norm(order)
+
+        def table_row(row: Row, *parts: Tensor | None) -> list[Tensor]:
+            fingerprints = row.missing, sum([fingerprint(i) for i in row.partial], 0.0)
+            norms = [to_device(x, device).to(widest(device)) for x in parts if x is not None]
+            if not norms:
+                return [constant(empty, empty, *fingerprints)]
+            both = norms[0] if len(norms) == 1 else join_norms(torch.stack(norms), order)
+            return [both, constant(*fingerprints)]
+
+        def across(own: list[Tensor], groups: list[Group], sharded: int, asserts: bool) -> Joined:
+            return exchange(own, groups, sharded, order, self.parts, asserts)
+
+        # Rows that have been joined travel on as replicated ones, which reach ranks outside their
+        # mesh that way. So the largest mesh goes last.
+        meshes = sorted(layouts.meshes, key=lambda mesh: mesh.size())
+        spans_world = group is None and needs_world(meshes)
+        finished = table_row(layouts.plain, measure(layouts.plain))
+        joined = None
+        for mesh in meshes:
+            rows = layouts.meshes[mesh]
+            if mesh.get_coordinate() is None:
+                joined, finished = None, [constant(empty, empty, 1.0, 0.0)] * len(rows) + finished
+                continue
+            grid = groups_of(mesh), layouts.sharded_rows(mesh)
+            is_last = mesh is meshes[-1] and group is None and not spans_world
+            partial = [i for row in rows for i in row.partial]
+            norms = [(row, measure(row)) for row in rows]
+            own = [x for row, norm in norms for x in table_row(row, norm)]
+            joined = across(own + finished, *grid, asserts=is_last or len(partial) > 0)
+            # A rank with None cannot know of a pending sum, so none starts before that comparison.
+            if partial and measure_sums is not None and not joined.conflicts():
+                self._sum_partial(partial)
+                own = [x for row, norm in norms for x in table_row(row, norm, measure_sums(row))]
+                joined = across(own + finished, *grid, asserts=is_last)
+            finished = [joined.table[:-1].view(-1)]
+
+        if spans_world or (joined is None and (meshes or group is None)):
+            groups = [dist.group.WORLD] if spans_world else []
+            joined = across(finished, groups, 0, asserts=group is None)
+        if group is not None:
+            own = finished if joined is None else [joined.table[-1]]
+            joined = across(own, [group], 1, asserts=True)
+        assert joined is not None
+        if joined.conflicts():
+            raise RuntimeError(CONFLICT)
+        return joined
+
+    def _measure(self, request: Request) -> Joined:
+        def shards(row: Row) -> Tensor | None:
+            return None if row.batch is None else row.batch.reduce(request)
+
+        def sums(row: Row) -> Tensor | None:
+            values = [self.sums[i] for i in row.partial]
+            return self.make(values, Usage(request.order)).reduce(request) if values else None
+
+        return self._join(request.order, shards, sums)
 
     def reduce(self, request: Request) -> Tensor:
-        order = request.order
-        spans_world = self.process_group is None and _ranks.needs_world(list(self.meshes))
-        empty = empty_norm(order)
+        norms = self._measure(request).table[-1, :MISSING]
+        if request.order < 0:  # No elements have a norm of inf there, but no gradients have zero.
+            ones = norms.new_ones(2)
+            found = self._join(inf, lambda row: ones if self.parts else None, None)
+            norms = torch.where(found.norm == 0, 0.0, norms)
+        return to_device(norms, self.device)
 
-        def constant(*values: float) -> Tensor:
-            return _ranks.constant(values, self.device)
-
-        nothing = constant(empty, empty, 0.0)
-
-        def measure(batch: Batch | None, gaps: float = 0.0) -> Tensor:
-            if batch is None:
-                return constant(empty, empty, gaps) if gaps else nothing
-            norms = batch.reduce(request).to(self.device, nothing.dtype)
-            return torch.constant_pad_nd(norms, (0, 1), gaps)
-
-        def with_sums(row: _Row, entry: Tensor) -> Tensor:
-            if not row.partial:
-                return entry
-            sums = measure(self.make([self.sums[i] for i in row.partial], Usage(order)))
-            return _ranks.join(torch.stack([entry, sums]), order)
-
-        # The first entry tells a zero norm from no gradients anywhere. The others are finished
-        # norms, of the plain tensors and then of each mesh, which later collectives only agree on.
-        present = constant(1.0, 1.0, 0.0) if self.parts else nothing
-        done = [present, measure(self.plain.batch, self.plain.gaps)]
-        # The largest mesh goes last, so that it hands the others' norms to ranks outside them.
-        for mesh in sorted(self.meshes, key=lambda mesh: mesh.size()):
-            if mesh.get_coordinate() is None:
-                done.append(constant(empty, empty, 1.0))
-                continue
-            rows = self.meshes[mesh]
-            own = [measure(row.batch, row.gaps) for row in rows]
-            # A rank with None cannot know of a pending sum, so the ranks compare before any starts.
-            pending = sum([row.pending for row in rows])
-            done.append(constant(pending, -pending, 0.0) if pending else torch.zeros_like(nothing))
-            table = self._across(mesh, torch.stack(own + done), len(rows), order)
-            alike = table[-1, 0] == -table[-1, 1]
-            if not _ranks.holds(alike):
-                table[0, 2] = nan
-            elif pending:
-                self._sums([i for row in rows for i in row.partial])
-                own = [with_sums(*each) for each in zip(rows, own, strict=True)]
-                table = self._across(mesh, torch.stack(own + done), len(rows), order)
-            done = [*table[len(rows) : -1].unbind(), _ranks.join(table[: len(rows)], order)]
-        table = torch.stack(done)
-        if spans_world:
-            table = _ranks.agree(_ranks.gather(table, dist.group.WORLD), order)
-        present, total = table[0], _ranks.join(table[1:], order)
-        if self.process_group is not None:
-            parts = _ranks.gather(torch.stack([present, total]), self.process_group)
-            present, total = _ranks.agree(parts[:, 0], order), _ranks.join(parts[:, 1], order)
-        norms = _ranks.norms_of(total)
-        return torch.where(present[0] != 1, 0.0, norms) if order < 0 else norms
-
-    def _across(self, mesh: DeviceMesh, table: Tensor, rows: int, order: float) -> Tensor:
-        """Joins the first ``rows`` along the dimensions that shard them, and agrees on the rest."""
-        for dim in range(mesh.ndim):
-            if mesh.size(dim) == 1:
-                continue
-            tables = _ranks.gather(table, mesh.get_group(dim))
-            table = _ranks.agree(tables, order)
-            for row in range(0 if self.row_a_tensor else rows):
-                if row >> dim & 1:
-                    table[row] = _ranks.join(tables[:, row], order)
-        return table
+    def clip(self, order: float, max_norm: Scalar) -> Tensor:
+        if order < 0 or self.dtype == torch.float64:
+            return Batch.clip(self, order, max_norm)
+        norm = to_device(self._measure(Request(order)).norm, self.device)
+        if is_limit(max_norm):
+            self.transform(Request(max_norm=max_norm, total_norm=norm))
+        return norm.to(self.dtype)
 
     def transform(self, request: Request) -> None:
-        if self.partial and request.clip_value != inf:
-            sums = self._sums(range(len(self.partial)))
-            for tensor, value in zip(self.partial, sums, strict=True):
-                _pending.settle(tensor, value)
+        if self.partial and is_limit(request.clip_value):
+            self._sum_partial(list(self.partial))
+            for i, tensor in self.partial.items():
+                settle(tensor, self.sums[i])
         self.sums = {}
         for batch in self.parts:
             batch.transform(request)
         if not is_compiling():
-            torch.autograd.graph.increment_version(self.written)
+            _torch.increment_version(self.layouts.written)
 
     def publish(self, norm: Tensor) -> Tensor:
-        if not self.meshes:
+        if not self.layouts.meshes:
             return norm
-        meshes = [mesh for mesh in self.meshes if mesh.get_coordinate() is not None]
-        mesh = (meshes or list(self.meshes))[0]
+        meshes = [mesh for mesh in self.layouts.meshes if mesh.get_coordinate() is not None]
+        mesh = (meshes or list(self.layouts.meshes))[0]
         return DTensor.from_local(norm, mesh, [Replicate()] * mesh.ndim, run_check=False)

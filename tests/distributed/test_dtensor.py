@@ -11,8 +11,10 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
 from torch.distributed.tensor.debug import CommDebugMode
 from torch.distributed.tensor.placement_types import _StridedShard
+from torch.profiler import ProfilerActivity, profile
 
 import fastclip
+from fastclip._backends.cpu import CpuBatch
 from fastclip._backends.reference import TorchBatch
 from tests.distributed.shards import agreed, from_shards, parameters_for, spread, whole
 from tests.oracle import assert_norm, assert_same, norm64
@@ -259,6 +261,38 @@ def test_one_collective_a_mesh_dimension(ranks, count):
     assert collectives(ranks.grid, [Shard(0), Shard(1)], [Replicate(), Shard(0)]) == 2
     assert collectives(ranks.pair, [Shard(0)], process_group=ranks.across.get_group()) == 2
     assert collectives(ranks.pair, [Shard(0)], [Partial()]) == 3
+
+
+def test_one_copy_and_the_collectives_are_all_that_torch_does(ranks):
+    grads = [spread(torch.ones(4, 4), ranks.grid, Replicate(), Shard(0)), torch.ones(3)]
+    parameters = parameters_for(grads)
+    fastclip.clip_grad_norm_(parameters, 1.0)
+    with profile(activities=[ProfilerActivity.CPU]) as trace:
+        fastclip.clip_grad_norm_(parameters, 0.5)
+    events = trace.events()  # gloo's own threads copy too.
+    names = [e.name for e in events if e.cpu_parent is None and e.thread == events[0].thread]
+    free = (
+        "aten::to",
+        "aten::new_empty",
+        "aten::select",
+        "aten::slice",
+        "aten::view",
+        "aten::item",
+    )
+    work = [name for name in names if name.startswith(("aten::", "c10d::")) and name not in free]
+    assert work == ["aten::cat", "c10d::_allgather_base_", "c10d::_allgather_base_"], work
+
+
+def test_a_joining_kernel_that_is_wrong_is_not_used(ranks):
+    def wrong(self, grid, asserts):
+        return torch.zeros(grid.rows + 1, 4, dtype=torch.float64), torch.zeros(())
+
+    with (
+        mock.patch.object(CpuBatch, "join_ranks", wrong),
+        mock.patch.dict("fastclip._lists.ranks._passed", clear=True),
+        pytest.warns(RuntimeWarning, match="wrong norms of the ranks"),
+    ):
+        assert clip([from_shards(ranks.pair, [3], [4])]) == 5
 
 
 def test_shards_go_to_the_kernels(ranks):

@@ -1,6 +1,7 @@
 """Ranks that hold disjoint parts of the gradient."""
 
 from math import inf, nan
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -8,7 +9,7 @@ import torch.distributed as dist
 from torch.distributed.tensor import Shard
 
 import fastclip
-from fastclip._lists import ranks as _ranks
+from fastclip._lists.ranks import device_of
 from tests.distributed.shards import agreed, parameters_for, spread
 from tests.oracle import assert_norm, norm64
 
@@ -59,10 +60,20 @@ def test_anything_but_a_group_is_refused(group):
 
 
 @pytest.mark.parametrize(
-    ("config", "device"),
-    [("cuda:nccl", "cuda"), ("cpu:gloo,cuda:nccl", "cuda"), ("cpu:gloo,cuda:gloo", "cpu")],
+    ("config", "gradients", "bound", "device"),
+    [
+        ("cuda:nccl", "cuda:3", None, "cuda:3"),
+        ("cpu:gloo,cuda:nccl", "cuda:3", None, "cuda:3"),
+        ("cpu:gloo,cuda:nccl", "cpu", "cuda:2", "cuda:2"),
+        ("cuda:nccl", "cpu", None, "cuda:1"),
+        ("cpu:gloo,cuda:gloo", "cuda:3", None, "cpu"),
+    ],
 )
-def test_offloaded_norms_travel_on_the_groups_device(monkeypatch, config, device):
+def test_norms_travel_on_the_gradients_gpu_or_else_the_groups(
+    monkeypatch, config, gradients, bound, device
+):
     monkeypatch.setattr(dist, "get_backend_config", lambda group: config)
     monkeypatch.setattr(torch.accelerator, "is_available", lambda: True)
-    assert _ranks.device_of(None) == torch.device(device)
+    monkeypatch.setattr(torch.accelerator, "current_device_index", lambda: 1)
+    group = SimpleNamespace(bound_device_id=bound and torch.device(bound))
+    assert device_of(group, torch.device(gradients)) == torch.device(device)
