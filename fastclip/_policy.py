@@ -70,18 +70,22 @@ class Policy:
             skip_above=_in_request(skip_above, "skip_above"),
             skips=self.skips,
         )
+        self.skip_above = skip_above
         self.max_norm: Limit = None
         self.set_max_norm(max_norm)
 
     def __getstate__(self) -> dict[str, Any]:
         """Plain values, so that a pickle does not depend on the layout of a request."""
         fields = ("order", "clip_value", "max_norm", "skip_above")
-        own = ("skips", "process_group", "has_others", "max_norm")
+        own = ("skips", "process_group", "has_others", "max_norm", "skip_above")
         request = {name: getattr(self.request, name) for name in fields}
         return {"request": request, **{name: getattr(self, name) for name in own}}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state, request=Request(**state["request"], skips=state["skips"]))
+        # The request has views of the user's tensors, and pickle gives a view memory of its own.
+        limits = {n: as_limit(state[n]) for n in _HISTORIES.values() if torch.is_tensor(state[n])}
+        request = Request(**state["request"] | limits, skips=state["skips"])
+        vars(self).update(state, request=request)
         self._derive()
 
     def set_max_norm(self, max_norm: Limit) -> None:
