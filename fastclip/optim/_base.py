@@ -1,6 +1,5 @@
 """The step and the saved state that our optimizers share."""
 
-import json
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
@@ -22,16 +21,14 @@ from fastclip._native import C
 from fastclip._policy import Limit, Policy, names_in
 from fastclip._result import ClipResult, result_of
 from fastclip._skips import Named
+from fastclip.optim._carrier import FORMAT_VERSION, KEY, is_called_by_zero, loader, text_of
 from fastclip.optim._state import loaded, mended
 
 if TYPE_CHECKING:
     from torch.distributed import ProcessGroup
 
-_FORMAT_VERSION = 1
-# A plain value in the first group is the only state of a whole optimizer that survives
-# torch.distributed.checkpoint, and only if the live group has the key too.
-_KEY = "fastclip"
 _FLAGS = ("foreach", "fused", "capturable", "differentiable")
+_OPTIONS = ("max_norm", "norm_type", "clip_value", "skip_above", "max_skips", "master_weights")
 
 
 class ClippingOptimizer(Optimizer):
@@ -41,6 +38,10 @@ class ClippingOptimizer(Optimizer):
     """A Clipper's policy, during the step that the Clipper asked for."""
     _findings: Findings | None = None
     _is_checked = False
+    _given_to_zero: dict[str, Any] | None = None
+    """The options, if ZeroRedundancyOptimizer built this. It copies them into each group."""
+    _sent: list[str] | None = None
+    """The list in the first group that `state_dict` last filled."""
     grad_scale: Tensor | None
     found_inf: Tensor | int
 
@@ -59,12 +60,15 @@ class ClippingOptimizer(Optimizer):
     ) -> None:
         self._policy = Policy(max_norm, norm_type, clip_value, skip_above, max_skips, process_group)
         self._rule = Rule(not isinstance(self, torch.optim.SGD), bool(master_weights))
+        if is_called_by_zero():
+            given = max_norm, norm_type, clip_value, skip_above, max_skips, master_weights
+            self._given_to_zero = dict(zip(_OPTIONS, given, strict=True))
         super().__init__(params, *args, **kwargs)
         self.max_norm = max_norm
         if master_weights:
             self._step_supports_amp_scaling = True
         if self._policy.measures:
-            self._policy.check(self._parameters())
+            self._check_norm_is_whole()
 
     @property
     def max_norm(self) -> Limit:
@@ -75,18 +79,38 @@ class ClippingOptimizer(Optimizer):
     def max_norm(self, max_norm: Limit) -> None:
         if max_norm is not None and not isinstance(max_norm, Tensor) and max_norm == 0:
             raise ValueError("max_norm=0 would zero every gradient: pass None for no limit")
-        if self.defaults["differentiable"] and (
-            max_norm is not None or self._policy.has_others or self._rule.master_weights
-        ):
+        policy = self._policy
+        measures = max_norm is not None or policy.has_others
+        if self.defaults["differentiable"] and (measures or self._rule.master_weights):
             raise ValueError("differentiable=True goes with none of fastclip's options")
-        self._policy.set_max_norm(max_norm)
+        self._receive()
+        if measures and not policy.measures:
+            self._check_norm_is_whole()
+        policy.set_max_norm(max_norm)
         self._reserve_key()
 
+    def _check_norm_is_whole(self) -> None:
+        if self._given_to_zero is not None and self._policy.process_group is None:
+            raise ValueError(
+                "under ZeroRedundancyOptimizer the norm would be one rank's. It keeps "
+                "`process_group` for itself, so bind that to the class with functools.partial."
+            )
+        self._policy.check(self._parameters())
+
     def _reserve_key(self) -> None:
-        if self._policy.measures:
-            self.param_groups[0][_KEY] = None
-        else:
-            self.param_groups[0].pop(_KEY, None)
+        first = self.param_groups[0]
+        if not self._policy.measures and self._given_to_zero is None:
+            first.pop(KEY, None)
+        elif first.get(KEY) != []:
+            first[KEY] = []
+
+    def _receive(self) -> None:
+        """Loads what has been put straight into the first group, as _carrier.py explains."""
+        if saved := self.param_groups[0].get(KEY):
+            if saved is not self._sent:
+                loader(self._policy, saved)()
+                self._sent = saved
+            self._reserve_key()
 
     @property
     def last_clip(self) -> ClipResult | None:
@@ -99,21 +123,17 @@ class ClippingOptimizer(Optimizer):
     @property
     def skipped_steps(self) -> Tensor:
         """A 0-d count of the steps that this optimizer has skipped."""
+        self._receive()
         return self._policy.skipped_steps()
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
-        policy = self._policy
-        # ZeroRedundancyOptimizer copies the constructor's arguments into each group.
-        if (
-            isinstance(param_group, dict)
-            and "max_norm" in param_group
-            and (policy.process_group is None or param_group["max_norm"] is not policy.max_norm)
-        ):
-            raise ValueError(
-                "`max_norm` is for the norm of all groups together, and cannot be given to one. "
-                "Use an optimizer for each limit. Under ZeroRedundancyOptimizer, bind "
-                "`process_group` to the class with functools.partial."
-            )
+        given = self._given_to_zero or {}
+        for key in _OPTIONS if isinstance(param_group, dict) else ():
+            if key in param_group and not (key in given and param_group[key] is given[key]):
+                raise ValueError(
+                    f"`{key}` is for all groups together, and cannot be given to one. Pass it to "
+                    "the constructor, or use an optimizer for each group."
+                )
         super().add_param_group(param_group)
         self._is_checked = False
 
@@ -131,22 +151,31 @@ class ClippingOptimizer(Optimizer):
         """
         if is_dynamo_compiling():  # The kernels are already the fused form.
             return torch.compiler.disable(ClippingOptimizer.step)(self, closure)
-        if self.defaults["differentiable"]:
-            theirs: Any = super().step.__func__  # type: ignore[attr-defined]
-            step = theirs if getattr(theirs, "hooked", False) else self.profile_hook_step(theirs)
-            return step(self, closure)
-        if not _torch.is_observed(self):
+        # A subclass's own `step` has been wrapped, and has already run the hooks.
+        if not _torch.is_observed(self) or hasattr(type(self).step, "runs_hooks"):
             return self._step(closure)
         return _observed_step(self) if closure is None else _observed_step(self, closure=closure)
 
     # Keeps torch from wrapping it for hooks and the profiler, which takes as long as a small step.
     step.hooked = True  # type: ignore[attr-defined]
 
+    @staticmethod
+    def profile_hook_step(func: Any) -> Any:
+        wrapped: Any = Optimizer.profile_hook_step(func)
+        wrapped.runs_hooks = True
+        return wrapped
+
     def _step(self, closure: Callable[[], Any] | None = None) -> Any:
+        if self.defaults["differentiable"]:
+            theirs: Any = super().step.__func__  # type: ignore[attr-defined]
+            return (theirs.__wrapped__ if hasattr(theirs, "hooked") else theirs)(self, closure)
         loss = None
         if closure is not None:
             with torch.enable_grad():
                 loss = closure()
+        if self.param_groups[0].get(KEY):
+            self._receive()
+            self._sent = None  # If it comes back after this step, it has been loaded.
         own, policy = self.__dict__, self._lent or self._policy
         scale, found_inf = own.get("grad_scale"), own.get("found_inf")
         if not isinstance(found_inf, Tensor):  # A scaler that saw no gradient gives the number 0.
@@ -216,11 +245,19 @@ class ClippingOptimizer(Optimizer):
 
     def state_dict(self) -> dict[str, Any]:
         """torch's, with the histories and the skip counts as one string in the first group."""
-        state = super().state_dict()
-        if self._policy.measures:
-            saved = {"format_version": _FORMAT_VERSION, **self._policy.save()}
-            state["param_groups"][0][_KEY] = json.dumps(saved, default=Tensor.tolist)
-        return state
+        if not self._policy.measures:
+            return super().state_dict()
+
+        def add(_: Optimizer, state: dict[str, Any]) -> None:
+            live = self.param_groups[0].get(KEY)
+            self._receive()
+            text = state["param_groups"][0][KEY] = text_of(self._policy)
+            if self._given_to_zero is not None and isinstance(live, list):
+                live[:] = [text]
+                self._sent = live
+
+        with self.register_state_dict_post_hook(add, prepend=True):  # The user's hooks see it.
+            return super().state_dict()
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Loads our state or torch's. The options stay those of the constructor."""
@@ -228,11 +265,8 @@ class ClippingOptimizer(Optimizer):
         seen: list[Any] = []
 
         def check(_: Optimizer, saved: dict[str, Any]) -> None:
-            text = saved["param_groups"][0].get(_KEY) if saved["param_groups"] else None
-            state = {} if text is None else json.loads(text)
-            if text is not None:
-                check_format(state, "optimizer", "skips", _FORMAT_VERSION)
-            seen[:] = saved, self._policy.loader(state)
+            first = saved["param_groups"][0] if saved["param_groups"] else {}
+            seen[:] = saved, loader(self._policy, first.get(KEY))
 
         def finish(_: Optimizer) -> None:
             saved, load = seen
@@ -254,14 +288,23 @@ class ClippingOptimizer(Optimizer):
             super().load_state_dict(state_dict)
 
     def __getstate__(self) -> dict[str, Any]:
-        own = ("_policy", "_step_supports_amp_scaling")
-        state = super().__getstate__() | {key: vars(self)[key] for key in own if key in vars(self)}
-        return state | {"_master_weights": self._rule.master_weights}
+        self._receive()
+        own = {
+            "format_version": FORMAT_VERSION,
+            "policy": self._policy,
+            "master_weights": self._rule.master_weights,
+            "unscales": vars(self).get("_step_supports_amp_scaling", False),
+        }
+        return super().__getstate__() | {KEY: own}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         state = dict(state)
-        if "_master_weights" in state:  # torch's load_state_dict comes here too, without it.
-            self._rule = Rule(not isinstance(self, torch.optim.SGD), state.pop("_master_weights"))
+        if (own := state.pop(KEY, None)) is not None:  # torch's load_state_dict comes here too.
+            check_format(own, "optimizer", "policy", FORMAT_VERSION)
+            self._policy = own["policy"]
+            self._rule = Rule(not isinstance(self, torch.optim.SGD), own["master_weights"])
+            if own["unscales"]:
+                self._step_supports_amp_scaling = True
         super().__setstate__(state)
 
 

@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fastclip._arguments import is_dtensor
 from fastclip._backends.gpu import is_capturing
 from fastclip._backends.memory import check_readable, check_writable
 from fastclip._backends.reference import check_dtype
@@ -21,6 +22,11 @@ def _count(steps: float | Tensor, weight: Tensor) -> Tensor:
     return torch.full((), steps, dtype=torch.float32, device=weight.device)
 
 
+def _form(tensor: Any) -> str:
+    shape = f"shape {tuple(tensor.shape)}"
+    return f"{shape} and placements {tensor.placements}" if is_dtensor(tensor) else shape
+
+
 def _fitted(row: Row, rule: Rule, key: str) -> Tensor:
     """The state under ``key``, laid out as the weight is. Moments keep a dtype given to them."""
     weight, value = row.weight, row.state.get(key)
@@ -31,19 +37,21 @@ def _fitted(row: Row, rule: Rule, key: str) -> Tensor:
             return torch.zeros_like(row.grad, dtype=dtype or weight.dtype)
         value = torch.zeros_like(weight, dtype=dtype)
         return value.copy_(weight) if key == MASTER else value
-    if not isinstance(value, Tensor) or value.shape != weight.shape:
-        found = tuple(value.shape) if isinstance(value, Tensor) else type(value).__name__
+    if not isinstance(value, Tensor) or _form(value) != _form(weight):
+        found = _form(value) if isinstance(value, Tensor) else f"type {type(value).__name__}"
         raise ValueError(
-            f"the optimizer's {key!r} for a parameter of shape {tuple(weight.shape)} is {found}. "
+            f"the optimizer's {key!r} for a parameter of {_form(weight)} has {found}. "
             "Was the state saved for another model?"
         )
     dtype = dtype or value.dtype
     if sparse and value.is_sparse:
         return value.to(weight.device, dtype)
     check_readable(local(value))
-    layouts = weight.stride(), torch.empty_like(local(weight), device="meta").stride()
     is_alike = (value.layout, value.device, value.dtype) == (torch.strided, weight.device, dtype)
-    if is_alike and value.stride() in layouts:
+    if is_alike and (
+        value.stride() == weight.stride()
+        or value.stride() == torch.empty_like(local(weight), device="meta").stride()
+    ):
         return value
     return torch.empty_like(weight, dtype=dtype).copy_(
         value.to_dense() if value.is_sparse else value
@@ -61,9 +69,8 @@ def mended(row: Row, rule: Rule) -> dict[str, Tensor]:
     check_dtype(row.grad, clamps=False)
     check_writable(local(weight))
     check_readable(local(row.grad))
-    keys = rule.moments(row.group) + [MASTER] * rule.has_master(weight)
     with torch.inference_mode(False), torch.no_grad():
-        new = {key: _fitted(row, rule, key) for key in keys}
+        new = {key: _fitted(row, rule, key) for key in rule.shaped(row)}
         if rule.counts(row.group):
             steps = state.get("step", int(state.get("momentum_buffer") is not None))
             here = type(steps) is Tensor and (steps.device, steps.shape) == (weight.device, ())

@@ -1,0 +1,200 @@
+"""Tensors that no kernel takes, the torch back end's cost, and the number of threads."""
+
+import copy
+from math import nan
+
+import pytest
+import torch
+from torch import nn
+from torch.testing import assert_close
+from torch.utils._python_dispatch import TorchDispatchMode
+
+import fastclip
+from fastclip._backends import reference_update
+from tests.optim.twins import MASTER, NAMES, fill, held, ours, theirs, train, weights
+from tests.oracle import REALS, assert_same, scaler_at
+
+
+def sparse_grad(weight, step):
+    generator = torch.Generator().manual_seed(step)
+    rows = torch.randint(len(weight), (1, 16), generator=generator)  # Some are repeated.
+    values = torch.randn(16, *weight.shape[1:], generator=generator).to(weight.dtype)
+    return torch.sparse_coo_tensor(rows, values, weight.shape, check_invariants=True)
+
+
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [
+        ("AdamW", {}),
+        ("SGD", {"momentum": 0}),
+        ("SGD", {"nesterov": True, "maximize": True}),
+        ("SGD", {"dampening": 0.5}),
+        ("SGD", {"weight_decay": 0.1}),
+    ],
+    ids=str,
+)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_a_sparse_gradient_gets_the_dense_update(name, options, dtype):
+    shapes = (30, 3), (5,)
+    mine = ours(name, weights(dtype, shapes), max_norm=1.0, master_weights=True, **options)
+    base = theirs(name, [nn.Parameter(p.detach().float().clone()) for p in held(mine)], **options)
+    table = held(mine)[0]
+    for step, kind in enumerate(["nan", "sparse", "sparse", "nan", "sparse", "dense", "sparse"]):
+        fill(mine, step)
+        if kind != "dense":
+            table.grad = sparse_grad(table, step) * (nan if kind == "nan" else 1)
+        mine.step()
+        if kind != "nan":
+            for twin, weight in zip(held(base), held(mine), strict=True):
+                twin.grad = weight.grad.to_dense().float()
+            nn.utils.clip_grad_norm_(held(base), 1.0)
+            base.step()
+        assert_close([mine.state.get(p, {}).get(MASTER, p).float() for p in held(mine)], held(base))
+
+
+def test_a_sparse_momentum_holds_each_row_once():
+    (table,) = weights(shapes=[(50, 2)])
+    optimizer = ours("SGD", [table])
+    for step in range(300):
+        table.grad = sparse_grad(table, step)
+        optimizer.step()
+    assert optimizer.state[table]["momentum_buffer"]._nnz() == 50
+
+
+@pytest.mark.parametrize("lazy", ["", "weight", "grad"])
+@pytest.mark.parametrize("name", NAMES)
+def test_complex_parameters(name, lazy):
+    def conjugated(tensor, role):
+        return tensor.conj().resolve_conj().conj() if lazy == role else tensor.clone()
+
+    start = torch.randn(5, dtype=torch.complex64)
+    options = {"weight_decay": 0.1} | ({} if name == "SGD" else {"amsgrad": True})
+    mine = ours(name, [nn.Parameter(conjugated(start, "weight"))], max_norm=1.0, **options)
+    base = theirs(name, [nn.Parameter(start)], **options)
+    for grad in torch.randn(3, 5, dtype=torch.complex64):
+        held(mine)[0].grad, held(base)[0].grad = conjugated(grad, "grad"), grad
+        nn.utils.clip_grad_norm_(held(base), 1.0)
+        mine.step(), base.step()
+    assert_close(held(mine), held(base))
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_a_contiguous_checkpoint_in_a_channels_last_model(name):
+    base = theirs(name, weights(shapes=[(4, 3, 2, 2)]))
+    (weight,) = train(base, range(2))
+    weight = nn.Parameter(weight.detach().contiguous(memory_format=torch.channels_last))
+    mine = ours(name, [weight], fused=True)
+    mine.load_state_dict(base.state_dict())
+    assert_close(train(mine, range(2, 5)), train(base, range(2, 5)))
+    assert all(each.stride() in (weight.stride(), ()) for each in mine.state[weight].values())
+
+
+def test_bfloat16_moments_that_the_user_put_on_float32_weights():
+    mine, base = ours(), theirs()
+    for optimizer, dtype in ((mine, torch.bfloat16), (base, torch.float32)):
+        train(optimizer, range(2))
+        for state in optimizer.state.values():
+            state.update({key: state[key].bfloat16().to(dtype) for key in state if key != "step"})
+    assert_close(train(mine, [2]), train(base, [2]))
+    for own, expected in zip(mine.state.values(), base.state.values(), strict=True):
+        assert_close(own["exp_avg"], expected["exp_avg"].bfloat16())
+
+
+def test_replaced_data_and_cleared_state_are_followed():
+    pair = ours(), theirs()
+    for optimizer in pair:
+        first, second = train(optimizer, range(2))
+        first.data = torch.ones(3, 4).t()
+        del optimizer.state[second]
+        train(optimizer, range(2, 4))
+    assert_close(*map(held, pair))
+
+
+def test_state_of_another_shape_is_refused_before_any_write():
+    optimizer = ours(max_norm=1.0)
+    before = copy.deepcopy(train(optimizer, range(2)))
+    optimizer.state[held(optimizer)[1]]["exp_avg"] = torch.zeros(1)
+    with pytest.raises(ValueError, match=r"'exp_avg' .* shape \(5,\) has shape \(1,\)"):
+        optimizer.step()
+    assert_same(held(optimizer), before)
+
+
+def test_master_weights_take_12_bytes_an_element():
+    optimizer = ours(parameters=weights(torch.bfloat16), master_weights=True)
+    for weight in train(optimizer, range(2)):
+        assert sum(each.nbytes for each in optimizer.state[weight].values()) == (
+            12 * weight.numel() + 4
+        )
+        assert weight.grad.dtype == torch.bfloat16
+
+
+@pytest.mark.parametrize("dtype", REALS, ids=str)
+@pytest.mark.parametrize("name", ["AdamW", "SGD"])
+def test_no_bit_depends_on_the_number_of_threads(name, dtype):
+    shapes, before, results = [(70_001,), (33,), (300, 171), (5, 7)], torch.get_num_threads(), []
+    try:
+        for threads in (1, 2, 3):
+            torch.set_num_threads(threads)
+            optimizer = ours(name, weights(dtype, shapes), max_norm=1.0, master_weights=True)
+            results.append((train(optimizer, range(2)), optimizer.state_dict()["state"]))
+    finally:
+        torch.set_num_threads(before)
+    assert_same(results[1:], results[:1] * 2)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("name", NAMES)
+def test_the_torch_back_end_never_looks_at_a_value(name, dtype):
+    """On the meta device, any look raises."""
+    parameters = [nn.Parameter(each.to("meta")) for each in weights(dtype)]
+    optimizer = ours(
+        name, parameters, max_norm=fastclip.ZScore(), clip_value=1.0, master_weights=True
+    )
+    optimizer.param_groups[0]["lr"] = torch.tensor(0.1, device="meta")
+    optimizer.grad_scale, optimizer.found_inf = torch.ones(2, device="meta")
+    train(optimizer, range(2))
+    assert optimizer.last_clip.total_norm.is_meta
+    assert [each._version for each in parameters] == [2, 2]
+
+
+class Launches(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.names = []
+
+    def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+        if not operator.is_view:
+            self.names.append(str(operator))
+        return operator(*args, **kwargs or {})
+
+
+@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last], ids=str)
+@pytest.mark.parametrize("dtype", REALS, ids=str)
+@pytest.mark.parametrize(("name", "options"), [("AdamW", {}), ("SGD", {"dampening": 0.5})], ids=str)
+def test_the_torch_back_ends_launches_do_not_grow_with_the_list(name, options, dtype, layout):
+    def launches(count):
+        parameters = [nn.Parameter(torch.ones(2, 3, 2, 2).to(dtype, memory_format=layout))]
+        parameters += [copy.deepcopy(parameters[0]) for _ in range(count)]
+        optimizer = ours(name, parameters, max_norm=1.0, master_weights=True, **options)
+        train(optimizer, [0])
+        optimizer.grad_scale, optimizer.found_inf = scaler_at(4.0)._scale, torch.zeros(())
+        with Launches() as seen:
+            optimizer.step()
+        return seen.names
+
+    assert launches(2) == launches(9) != []
+
+
+def test_the_torch_back_end_joins_no_more_than_its_bound(monkeypatch):
+    monkeypatch.setattr(reference_update, "_JOINED", 40)
+    shapes = [(3, 3)] * 9 + [(50,), (0,), ()]
+    mine, base = (make("Adam", weights(torch.float64, shapes)) for make in (ours, theirs))
+    for step in range(3):
+        for optimizer in (mine, base):
+            fill(optimizer, step)
+            held(optimizer)[step].grad = None  # The counts then differ within one vector.
+        with Launches() as seen:
+            mine.step()
+        base.step()
+    assert seen.names.count("aten.sqrt.default") == 3
+    assert_close(held(mine), held(base))
