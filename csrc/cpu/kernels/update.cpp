@@ -19,6 +19,30 @@ struct Math {
   }
 };
 
+// bfloat16 must keep its order beside float32 state. On AVX2 the compiler converts half a vector
+// at a time, which would make the step wait for the shuffles instead of for memory.
+template <class T>
+FASTCLIP_INLINE Pack<Compute<T>> load_in_order(const T* from) {
+#if FASTCLIP_VECTOR_BYTES == 32
+  if constexpr (std::is_same_v<T, BFloat>) {
+    return {(Floats)((Words)_mm256_cvtepu16_epi32(load<__m128i>(from)) << 16),
+            (Floats)((Words)_mm256_cvtepu16_epi32(load<__m128i>(from + 8)) << 16)};
+  }
+#endif
+  return load_pack<true>(from);
+}
+
+template <class T>
+FASTCLIP_INLINE void store_in_order(T* to, Pack<Compute<T>> x) {
+#if FASTCLIP_VECTOR_BYTES == 32
+  if constexpr (std::is_same_v<T, BFloat>) {
+    const auto bits = [](Floats y) { return (__m256i)((y == y ? round_to_bfloat(y) : ~0u) >> 16); };
+    return store(to, _mm256_permute4x64_epi64(_mm256_packus_epi32(bits(x.a), bits(x.b)), 0xd8));
+  }
+#endif
+  store_pack<true>(to, x);
+}
+
 // A pack of `count` elements from `at`. It is whole unless `kPartial`.
 template <bool kPartial>
 struct Window {
@@ -28,17 +52,20 @@ struct Window {
   FASTCLIP_INLINE Pack<Compute<T>> load(const T* tensor) const {
     if constexpr (kPartial) return load_partial<true>(tensor + at, count);
     prefetch_pack(tensor + at);
-    return load_pack<true>(tensor + at);
+    return load_in_order(tensor + at);
   }
   template <class T>
   FASTCLIP_INLINE void store(T* tensor, Pack<Compute<T>> x) const {
-    kPartial ? store_partial<true>(tensor + at, count, x) : store_pack<true>(tensor + at, x);
+    kPartial ? store_partial<true>(tensor + at, count, x) : store_in_order(tensor + at, x);
   }
 };
 
+// The master copy where it rounds to the weight, and the weight where that has been overwritten.
 template <class W>
-FASTCLIP_INLINE Floats as_stored(Floats x) {
-  return std::is_same_v<W, Half> ? from_half(to_half(x)) : from_bfloat(to_bfloat(x));
+FASTCLIP_INLINE Floats current(Floats copy, Floats weight) {
+  if constexpr (std::is_same_v<W, Half>) return from_half(to_half(copy)) == weight ? copy : weight;
+  const auto rounded = (Floats)(round_to_bfloat(copy) & 0xffff0000);
+  return (rounded == weight) & (copy == copy) ? copy : weight;
 }
 
 // The dtypes are the weight's, the gradient's and the state's.
@@ -60,8 +87,7 @@ void update(const void* gradient, const Slot& where, int64_t begin, int64_t end,
     const Pack<F> grad = window.load(grads);
     if constexpr (kMaster) {
       const Pack<F> copy = window.load(slot.master);
-      weight = {as_stored<W>(copy.a) == weight.a ? copy.a : weight.a,
-                as_stored<W>(copy.b) == weight.b ? copy.b : weight.b};
+      weight = {current<W>(copy.a, weight.a), current<W>(copy.b, weight.b)};
     }
     if (kAdam || firsts) first = window.load(firsts);
     if (kAdam) second = window.load(seconds);
