@@ -107,6 +107,19 @@ def test_a_run_passes_between_torchs_class_and_ours(name):
     assert_close(parameters, train(theirs(name, **options), range(4), clip=1.0))
 
 
+@pytest.mark.filterwarnings("ignore:torch.distributed is", "ignore:TypedStorage")
+def test_a_distributed_checkpoint_of_torchs_class(tmp_path):
+    base = theirs()
+    mine = ours(parameters=copy.deepcopy(train(base, range(2))), max_norm=1.0)
+    mine.zero_grad()
+    saving, loading = (nn.ParameterList(held(each)) for each in (base, mine))
+    dcp.save(get_optimizer_state_dict(saving, base), checkpoint_id=tmp_path)
+    state = get_optimizer_state_dict(loading, mine)
+    dcp.load(state, checkpoint_id=tmp_path, planner=dcp.DefaultLoadPlanner(allow_partial_load=True))
+    set_optimizer_state_dict(loading, mine, state)
+    assert_close(train(mine, [2]), train(base, [2], clip=1.0))
+
+
 def test_the_options_come_from_the_constructor():
     optimizer = ours(max_norm=0.25)
     with pytest.warns(UserWarning, match="is left out") as caught:
