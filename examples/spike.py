@@ -20,8 +20,7 @@ def train(limit: float | fastclip.Percentile | fastclip.ZScore, steps: int) -> t
     """A row a step: the loss on held-back text, and the norm before and after clipping."""
     torch.manual_seed(0)
     model = LanguageModel()
-    optimizer = torch.optim.SGD(model.parameters(), 0.1, momentum=0.9)
-    clipper = fastclip.Clipper(optimizer, limit)
+    optimizer = fastclip.optim.SGD(model.parameters(), 0.1, momentum=0.9, max_norm=limit)
     rows = []
     for step in range(1, steps + 1):
         text = batch(step)
@@ -29,7 +28,8 @@ def train(limit: float | fastclip.Percentile | fastclip.ZScore, steps: int) -> t
             text.fill_(0)  # A run of NUL bytes, as from a broken file.
         optimizer.zero_grad()
         model(text).backward()
-        result = clipper.step()
+        optimizer.step()
+        result = optimizer.last_clip
         with torch.no_grad():
             rows.append([model(batch(0, 16)), result.total_norm, result.final_norm])
     return torch.tensor(rows)

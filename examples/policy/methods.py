@@ -14,6 +14,8 @@ from policy.networks import Actor
 from policy.rollout import Batch
 from policy.settings import Settings
 
+Optimizer = fastclip.optim.SGD | fastclip.optim.Adam
+
 
 class Method(abc.ABC):
     def __init__(self, actor: Actor, settings: Settings) -> None:
@@ -21,17 +23,19 @@ class Method(abc.ABC):
         self.parameters: list[Tensor] = list(actor.parameters())
         self.optimizer = self.make_optimizer()
 
-    def make_optimizer(self) -> torch.optim.Optimizer:
-        return torch.optim.SGD(self.parameters, self.settings.lr)
+    def make_optimizer(self) -> Optimizer:
+        settings = self.settings
+        return fastclip.optim.SGD(self.parameters, settings.lr, max_norm=limit(settings.max_norm))
 
     @abc.abstractmethod
     def backward(self, batch: Batch) -> None: ...
 
     def update(self, batch: Batch) -> float:
-        """Take one step, and return the gradient's norm before it was clipped."""
+        """Step unless the gradient is not finite, and return its norm before it was clipped."""
         self.optimizer.zero_grad()
         self.backward(batch)
-        return clipped_step(self.optimizer, self.parameters, self.settings.max_norm)
+        self.optimizer.step()
+        return float(self.optimizer.last_clip.total_norm)
 
     def weigh(self, batch: Batch, log_probs: Tensor) -> tuple[Tensor, Tensor]:
         """The clamped importance ratios, and the normalised advantages."""
@@ -76,11 +80,13 @@ class RAT(Method):
         )
         jac.backward(-ratio * x / len(x))
         self.add_entropy_bonus(batch)
+        if self.settings.kaczmarz:
+            self.gradient = fastclip.flat_grads(self.parameters)
 
     def update(self, batch: Batch) -> float:
         norm = super().update(batch)
         if self.settings.kaczmarz and math.isfinite(norm):
-            self.previous = fastclip.flat_grads(self.parameters)
+            self.previous = self.gradient.mul_(min(self.settings.max_norm / (norm + 1e-6), 1))
         return norm
 
     def state_dict(self) -> dict[str, Any]:
@@ -151,8 +157,9 @@ class FisherVectorProducts(Method):
 class PPO(Method):
     """The clipped surrogate objective, with Adam."""
 
-    def make_optimizer(self) -> torch.optim.Optimizer:
-        return torch.optim.Adam(self.parameters, self.settings.ppo_lr, fused=True)
+    def make_optimizer(self) -> Optimizer:
+        max_norm = limit(self.settings.max_norm)
+        return fastclip.optim.Adam(self.parameters, self.settings.ppo_lr, max_norm=max_norm)
 
     def backward(self, batch: Batch) -> None:
         log_probs = self.actor.log_prob(batch.observations, batch.actions)
@@ -173,14 +180,9 @@ METHODS: dict[str, type[Method]] = {
 }
 
 
-def clipped_step(
-    optimizer: torch.optim.Optimizer, parameters: list[Tensor], max_norm: float
-) -> float:
-    """Clip, and step unless the gradient is not finite. Returns its norm before the clip."""
-    norm = float(fastclip.clip_grad_norm_(parameters, max_norm))
-    if math.isfinite(norm):
-        optimizer.step()
-    return norm
+def limit(max_norm: float) -> float | Tensor:
+    """A flag of 0 freezes the network. The optimizers take that only as a tensor."""
+    return max_norm or torch.zeros(())
 
 
 def detached(policy: Distribution) -> Distribution:

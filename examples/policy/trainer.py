@@ -10,8 +10,9 @@ import numpy as np
 import torch
 from torch.distributions import kl_divergence
 
+import fastclip
 from policy.environments import Environments
-from policy.methods import METHODS, clipped_step
+from policy.methods import METHODS, limit
 from policy.networks import Actor, Critic, Moments
 from policy.rollout import Batch, collect
 from policy.settings import Settings, UsageError
@@ -50,8 +51,8 @@ class Trainer:
         self.actor = Actor(inputs, settings.hidden, self.envs.action_space).to(settings.device)
         self.critic = Critic(inputs, settings.hidden).to(settings.device)
         self.method = METHODS[settings.algo](self.actor, settings)
-        self.critic_optimizer = torch.optim.Adam(
-            self.critic.parameters(), settings.critic_lr, fused=True
+        self.critic_optimizer = fastclip.optim.Adam(
+            self.critic.parameters(), settings.critic_lr, max_norm=limit(settings.critic_max_norm)
         )
         self.history: list[dict[str, float]] = []
 
@@ -104,9 +105,7 @@ class Trainer:
         self.critic_optimizer.zero_grad()
         loss = torch.nn.functional.mse_loss(self.critic(batch.observations), batch.targets)
         loss.backward()
-        clipped_step(
-            self.critic_optimizer, list(self.critic.parameters()), self.settings.critic_max_norm
-        )
+        self.critic_optimizer.step()
         return loss.item()
 
     def state_dict(self) -> dict[str, Any]:

@@ -38,3 +38,9 @@ def test_the_benchmark_command_prints_and_draws(tmp_path):
     report = run("-m", "bench", "-k", "dense and ppo", "--seconds=0", *files)
     assert len(re.findall(r"^\| ppo \| \w+ \|.*x\*\*", report, re.MULTILINE)) == 6
     assert (tmp_path / "run.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_the_step_benchmark_prints_its_tables():
+    tables = "adamw", "sgd", "thresholds"
+    report = run("-m", "bench.step", *tables, "--workloads", "ppo", "--seconds=0")
+    assert len(re.findall(r"^\|.*x\*\*", report, re.MULTILINE)) == len(tables)

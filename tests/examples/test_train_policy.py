@@ -7,6 +7,7 @@ import csv
 import math
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -217,6 +218,22 @@ def test_resuming_changes_no_result(run, tmp_path, algo, env):
     assert float(parts[2]["cpu_s"]) > float(parts[1]["cpu_s"])
     actors = [checkpoint.load(tmp_path / name)["actor"] for name in ("whole", "parts")]
     torch.testing.assert_close(*actors, rtol=0, atol=0)
+
+
+def test_a_released_checkpoint_goes_on_as_it_did_then(run, tmp_path):
+    """Commit 4bdb593 saved both, with SMALL, --algo=ppo and --env=Pendulum-v1."""
+    saved = torch.load(Path(__file__).with_name("released_run.pt"), weights_only=True)
+    torch.save(saved["halfway"], tmp_path / checkpoint.NAME)
+    run(tmp_path, "--resume", "--steps=144")
+    for name, expected in saved["end"].items():
+        torch.testing.assert_close(checkpoint.load(tmp_path)[name], expected)
+
+
+def test_a_limit_of_zero_freezes_the_actor():
+    trainer = Trainer(Settings(env="CartPole-v1", hidden=8, envs=2, horizon=8, max_norm=0.0))
+    before = copy.deepcopy(trainer.actor.state_dict())
+    assert trainer.iterate()["grad_norm"] > 0
+    torch.testing.assert_close(trainer.actor.state_dict(), before, rtol=0, atol=0)
 
 
 def test_mistakes_are_explained_and_lose_nothing(run, tmp_path):
