@@ -84,6 +84,10 @@ class _Sample:
             if rule.has_master(weights[0]):
                 keys, dtype = [*keys, reference_update.MASTER], torch.float32
             state = {key: self._views(key, code, dtype, each) for key in keys}
+            for master, weight in zip(
+                state.get(reference_update.MASTER, ()), weights[:1], strict=False
+            ):
+                master.copy_(weight).add_(2**-8)  # Unlike the others, it rounds to its weight.
             state["step"] = self._views("step", code, torch.float32, [1] * len(each))
             for i, (weight, grad) in enumerate(zip(weights, grads, strict=True)):
                 rows.append(Row(group, weight, grad, {key: state[key][i] for key in state}))

@@ -8,7 +8,7 @@ import warnings
 from array import array
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
-from functools import cache
+from functools import cache, lru_cache
 from math import inf
 from typing import Any
 
@@ -69,17 +69,18 @@ def options() -> dict[str, object]:
     return {"num_warps": warps, "enable_fp_fusion": False}
 
 
-@cache
-def _compiled(kernel: Any, device: torch.device, *constants: Any) -> Any:
-    """Launching this skips the half of Triton's work that looks for the right variant."""
+@lru_cache(maxsize=1024)
+def _launcher(kernel: Any, device: torch.device, programs: int, *constants: Any) -> Any:
+    """Calling this skips the half of Triton's work that looks for the right variant."""
+    grid = programs, 1, 1
     if INTERPRETED:
-        return kernel
+        return kernel[grid]
     chosen = options()
     if driver.active.get_current_target().backend == "cuda":
         # A constant's last two bits are a dtype. float64 takes twice the registers.
         wide = kernel in _REGISTERS and any(code % 4 == FLOAT64.value for code in constants[0])
         chosen["maxnreg"] = 255 if wide else _REGISTERS.get(kernel, 255)
-    return kernel.warmup(torch.int64, *constants, grid=(1,), **chosen)
+    return kernel.warmup(torch.int64, *constants, grid=grid, **chosen)[grid]
 
 
 @triton.jit
@@ -90,7 +91,7 @@ def write_words(table: tl.tensor, words: tl.tuple) -> None:
 
 @cache
 def _word_writer(device: torch.device) -> Any:
-    return _compiled(write_words, device, _ANY_WORDS)[1, 1, 1]
+    return _launcher(write_words, device, 1, _ANY_WORDS)
 
 
 def upload_by_value(words: "array[int]", device: torch.device) -> Tensor:
@@ -142,7 +143,7 @@ class Launcher:
         return report
 
     def _launch(self, kernel: Any, programs: int, table: Tensor, *constants: object) -> None:
-        _compiled(kernel, self.device, *constants)[programs, 1, 1](table, *constants)
+        _launcher(kernel, self.device, programs, *constants)(table, *constants)
 
     def _queue(self, measures: bool, judges: bool, writes: bool) -> None:
         kinds, programs = self.kinds, self.programs

@@ -7,9 +7,13 @@ import pytest
 import torch
 
 import fastclip
-from fastclip._backends.batch import DTYPES, Report, Request, Usage
+from fastclip._backends import self_check
+from fastclip._backends.batch import DTYPES, Report, Request, Usage, decide_in_torch
+from fastclip._backends.kinds import ADAM, Kinds
 from fastclip._backends.triton import TritonBatch
 from fastclip._lists.local import make_batch
+from fastclip._skips import Skips
+from fastclip._thresholds import History
 from fastclip.triton_kernels import header, launch, table
 
 CHUNK, EDGE = table.CHUNK.value, table.EDGE.value
@@ -235,3 +239,73 @@ def test_a_clip_as_under_capture(device, monkeypatch):
     monkeypatch.setattr(launch, "upload", None)
     tensors = [torch.randn(9, device=device) for _ in range(3)]
     assert_close(fastclip.get_total_norm(tensors), norm64(tensors))
+
+
+def test_found_inf_leaves_gradients_unscaled_and_no_more(device):
+    scale, norm = torch.tensor([2.0, 4.0], device=device)
+    for found, expected in [(True, 4.0), (False, 0.5)]:
+        x = torch.full((3,), 8.0, device=device)
+        found_inf = torch.tensor(found, device=device)
+        batch_of([x]).transform(Request(2.0, scale, 1.0, 2.0, inf, found_inf, norm))
+        assert x.tolist() == pytest.approx([expected] * 3)
+
+
+@pytest.mark.parametrize("dtype", [FLOAT, DOUBLE])
+@pytest.mark.parametrize(
+    "limits",
+    [
+        (fastclip.ZScore(warmup=3, z=1.0), fastclip.Percentile(70, 4, 5.0, low=2.5)),
+        (fastclip.Percentile(100, 1, inf, high=7.0), fastclip.ZScore(warmup=2, high=20.0)),
+    ],
+    ids=["zscore", "percentile"],
+)
+def test_decisions_have_the_bits_of_torchs(device, limits, dtype):
+    batch = batch_of([torch.ones(1, device=device)])
+    ours, theirs = ([*map(History, limits), Skips(1)] for _ in range(2))
+    for each in ours:
+        each.follow(batch.device)
+    for norm in [1.1, 0.0, 2.3, 2.3, inf, nan, 1.7, 90.0, 1e300, 2.3, 0.4, 3.1]:
+        norms = torch.tensor([norm * 2, norm], dtype=DOUBLE)
+        request, twin = (
+            Request(max_norm=each[0], skip_above=each[1], skips=each[2]) for each in (ours, theirs)
+        )
+        report = [each.cpu() for each in batch.decide(request, norms.to(device), dtype)]
+        assert_same(report, list(decide_in_torch(twin, norms, dtype)))
+        assert_same([each.state.cpu() for each in ours], [each.state for each in theirs])
+    assert theirs[2].state[3] > 0
+
+
+def test_a_window_longer_than_a_program_is_wide(device):
+    window = 2 * table.THREADS.value + 3
+    before, history = torch.rand(window, dtype=DOUBLE), History(fastclip.Percentile(37, window, 1))
+    history.state.copy_(before)
+    batch = batch_of([torch.ones(1, dtype=DOUBLE, device=device)])
+    history.follow(batch.device)
+    report = Report(*batch.run(Request(max_norm=history)))
+    assert_close(report.max_norm.cpu(), before.quantile(0.37), 1e-15)
+    assert history.state.tolist() == [*before[1:].tolist(), 1.0]
+
+
+@pytest.mark.parametrize("max_norm", [None, 1e9])
+def test_a_step_of_every_alignment_with_empty_tensors_and_many_counts(device, max_norm):
+    """All of a tensor's programs must see its old step count, which one of them moves."""
+    layout = [(0, 2 * CHUNK + EDGE + 5), (1, EDGE + 1), (0, EDGE), (0, 1)]
+    layout += [(0, 0)] * (table.THREADS.value if max_norm is None else 1)
+    weights, grads = Arena(layout, FLOAT, device), Arena(layout, FLOAT, device)
+    untouched = weights.untouched_outside()
+    parameters = [torch.nn.Parameter(view) for view in weights.views]
+    twins = [torch.nn.Parameter(view.double()) for view in weights.views]
+    for parameter, twin, grad in zip(parameters, twins, grads.views, strict=True):
+        parameter.grad, twin.grad = grad, grad.double()
+    ours = fastclip.optim.Adam(parameters, 0.1, max_norm=max_norm)
+    ours.step()
+    torch.optim.Adam(twins, 0.1).step()
+    torch.testing.assert_close([each.double() for each in parameters], twins, rtol=0, atol=1e-6)
+    assert {state["step"].item() for state in ours.state.values()} == {1}
+    assert untouched()
+
+
+@pytest.mark.slow
+def test_the_self_check_passes(device):
+    where = torch.empty(0, device=device).device
+    assert self_check.failure(TritonBatch, where, Kinds.of(ADAM | 1 << 21)) is None
