@@ -1,7 +1,7 @@
 """Unscaling, clamping, clipping and stepping, for any optimizer."""
 
+import math
 from collections.abc import Iterable
-from math import inf
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -11,8 +11,9 @@ from torch.compiler import is_dynamo_compiling
 from torch.nn import Module
 from torch.optim import Optimizer
 
+from fastclip import _torch
 from fastclip._arguments import as_list, check_tensors, is_dtensor
-from fastclip._backends.batch import Report
+from fastclip._backends.batch import Report, Request
 from fastclip._backends.gpu import is_capturing
 from fastclip._format import check_format
 from fastclip._loss_scaling import LossScaling, refuse_float16
@@ -98,7 +99,7 @@ class Clipper:
         if self._scaler is not None:
             self._optimizers("`scaler`")
         has_group = self._policy.process_group is not None
-        is_global = has_group or any(map(is_dtensor, self._parameters()))
+        is_global = has_group or (bool(self._held) and any(map(is_dtensor, self._parameters())))
         self._scaling = LossScaling(self._scaler, self._held, is_global)
         if self._master is not None:
             self._optimizers("`master`")
@@ -115,7 +116,7 @@ class Clipper:
             history, max_norm = own.pop("_history"), own.pop("_max_norm")
             order, clip_value = own.pop("_order"), own.pop("_clip_value")
             limit = max_norm if history is None else history.rule
-            clip_value = None if clip_value == inf else clip_value
+            clip_value = None if clip_value == math.inf else clip_value
             self._policy = Policy(limit, order, clip_value, None, None, own.pop("_process_group"))
             if history is not None:
                 self._policy.loader({"threshold": history.save()})()
@@ -174,12 +175,12 @@ class Clipper:
             return self._nothing()
         parameters = self._parameters()
         result, scale = self._clip(parameters, None)
-        if self._held and not is_dynamo_compiling():
-            if self._master is not None:
-                parameters = parameters + self._master._model
-            result._stamp, self._last = (C.Stamp(parameters), parameters), result
-            if not result.found_inf.is_cpu and is_capturing(result.found_inf.device):
-                result._steppers = None
+        if self._held:
+            self._last = result
+            if not is_dynamo_compiling():
+                result._stamp = self._stamp(parameters)
+                if not result.found_inf.is_cpu and is_capturing(result.found_inf.device):
+                    result._steppers = None
         self._policy.skips.watch(self._named, scale)
         return result
 
@@ -213,8 +214,8 @@ class Clipper:
         ``scaler.update()`` is left to you, unless a trainer's wrapper would have called it.
 
         Args:
-            result: what :meth:`clip_` returned for this step. It is needed only if the gradients
-                have been changed since.
+            result: what :meth:`clip_` returned for this step. Without it, that clip is used
+                only if the gradients are unchanged, and checking that waits for the device.
 
         Returns:
             The result of the clip. What ``.grad`` holds afterwards is unspecified.
@@ -230,31 +231,34 @@ class Clipper:
             )
         if self._is_accumulating():
             return self._nothing() if result is None else result
-        if result is None and self._last is not None and _is_current(self._last):
+        if result is None and self._last is not None and self._still_holds(self._last):
             result = self._last
         if result is None and type(self).clip_ is not Clipper.clip_:  # A subclass's must run.
             result = self.clip_()
 
         # With one plain optimizer, the multiplication can be left to its own pass.
-        alone = optimizers[0].inner if len(optimizers) == 1 and master is None else None
-        if result is None and alone is optimizers[0].outer and lends_to(alone):
+        is_alone = len(optimizers) == 1 and len(optimizers[0].layers) == 1 and master is None
+        alone = optimizers[0].inner if is_alone else None
+        if result is None and lends_to(alone):
             return self._step_lending(alone)
         handover, scale, clips = Handover(alone), None, result is None
         if result is None:
             result, scale = self._clip(self._parameters(), handover)
+            skipped = result.skipped
         else:
             self._accept(result)
+            skipped = result.found_inf | result.skipped  # The caller may have set the first.
         self._last = None
         if result._steppers is not None:
             result._steppers += (id(self),)
 
         if master is None:
             for held in optimizers:
-                held.step(result.skipped, handover.divisor)
+                held.step(skipped, handover.divisor)
         else:
             with master._stepping(self._parameters(), refreshed=clips):
                 for held in optimizers:
-                    held.step(result.skipped, None)
+                    held.step(skipped, None)
         self._scaling.mark_stepped()
         if clips:
             self._policy.skips.watch(self._named, scale)
@@ -274,6 +278,26 @@ class Clipper:
         result._steppers = (id(self),)
         return result
 
+    def _stamp(self, parameters: list[Tensor]) -> bytes:
+        return C.stamp(parameters if self._master is None else parameters + self._master._model)
+
+    def _still_holds(self, result: ClipResult) -> bool:
+        """Whether the gradients are as that clip left them.
+
+        A stamp misses ``.data`` and collectives, so the norm must agree too. Ranks go by the norm
+        alone, which they share.
+        """
+        parameters, policy = self._parameters(), self._policy
+        if result._stamp not in (None, self._stamp(parameters)) and not _torch.is_distributed():
+            return False
+        batch = policy.batch(parameters, policy.usage._replace(writes=False))
+        if batch is None:
+            return False
+        norm, expected = float(batch.reduce(Request(policy.usage.order))[0]), result.final_norm
+        if result.found_inf:
+            return not norm < torch.finfo(expected.dtype).max
+        return math.isclose(norm, expected, rel_tol=torch.finfo(torch.bfloat16).eps)
+
     def _accept(self, result: ClipResult) -> None:
         """Raises unless a step may be taken on an earlier clip's word."""
         self._scaling.check_unscaled()
@@ -284,7 +308,9 @@ class Clipper:
                 "this Clipper has already stepped with `result`, which says nothing of the present "
                 "gradients: call step() without it"
             )
-        if result._stamp is not None and not _is_current(result):
+        # A clip that raises no version counter leaves a stamp that new gradients can have too.
+        vouches = self._policy.changes or self._scaling.scaler is not None
+        if result._stamp not in (None, vouches and self._stamp(self._parameters())):
             names, broken = at_fault(self._named())
             if broken and not result.skipped:
                 raise RuntimeError(
@@ -309,7 +335,3 @@ class Clipper:
                 f"the saved history does not fit {history.rule}: use the same `window`"
             )
         self._policy.loader(state)()
-
-
-def _is_current(result: ClipResult) -> bool:
-    return result._stamp is not None and result._stamp[0].matches(result._stamp[1])

@@ -4,6 +4,7 @@ import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
+from math import inf
 from typing import Any
 
 import torch
@@ -17,7 +18,9 @@ from fastclip._backends.memory import check_readable, overlapping
 from fastclip._backends.reference_update import MASTER, Row, Rule
 from fastclip._format import FORMAT_VERSION, check_format
 from fastclip._lists import batch_of, first_of_each
+from fastclip._lists.local import make_batch
 from fastclip._lists.updates import Updates
+from fastclip._torch import local
 from fastclip._wrappers import Held
 
 _HALVES = (torch.float16, torch.bfloat16)
@@ -39,9 +42,10 @@ class _Pair:
         check_readable(parameter)
         copy = Parameter(parameter.detach().float(), parameter.requires_grad)
         self.__setstate__({"parameter": parameter, "copy": copy})
+        _mark_seen([self])
 
     def __getstate__(self) -> dict[str, Any]:
-        return {"parameter": self.parameter, "copy": self.copy}
+        return {"parameter": self.parameter, "copy": self.copy, "known": self.known}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         self.parameter: Tensor = state["parameter"]
@@ -50,40 +54,64 @@ class _Pair:
         self.grad: Tensor | None = None
         self.is_routed = False
         """Whether the parameter's gradient has gone to the copy."""
-        self.mark_seen()
+        self.known: Tensor | None = state.get("known")
+        """This rank's part of the parameter, as it was when the copy last agreed with it."""
 
-    def mark_seen(self) -> None:
-        self.versions = self.parameter._version, self.copy._version
-
-    def copy_leads(self) -> bool:
-        """Whether the user has changed the copy, and not the parameter."""
-        return (
-            self.copy._version != self.versions[1] and self.parameter._version == self.versions[0]
+    def is_comparable(self) -> bool:
+        known, own = self.known, local(self.parameter)
+        return known is not None and all(
+            getattr(known, name) == getattr(own, name) for name in ("dtype", "device", "shape")
         )
 
 
-def _refresh(pairs: list[_Pair]) -> None:
-    """Each element of a copy that no longer rounds to its parameter takes the parameter's value.
+@torch.no_grad()
+def _mark_seen(pairs: list[_Pair]) -> None:
+    for pair in pairs:
+        if not pair.is_comparable():
+            with torch.inference_mode(False):
+                pair.known = torch.empty_like(local(pair.parameter))
+    if pairs:
+        torch._foreach_copy_(*_known_and_present(pairs))
 
-    Version counters miss a broadcast, ``.data`` and a sharded checkpoint, so all are compared.
+
+def _known_and_present(pairs: list[_Pair]) -> tuple[list[Tensor], list[Tensor]]:
+    known = [pair.known for pair in pairs if pair.known is not None]
+    return known, [local(pair.parameter) for pair in pairs]
+
+
+@torch.no_grad()
+def _refresh(pairs: list[_Pair]) -> None:
+    """If the model has been written to, each element of a copy that no longer rounds to its
+    parameter takes the parameter's value.
+
+    Version counters miss a broadcast, ``.data`` and a sharded checkpoint, so values are compared.
     """
-    pairs = [pair for pair in pairs if not pair.copy_leads()]
+    unwritten = None
+    for pair in pairs:
+        check_readable(local(pair.parameter))
+    if pairs and all(pair.is_comparable() for pair in pairs):
+        known, present = _known_and_present(pairs)
+        if all(each.is_cpu for each in known):
+            if all(map(torch.equal, known, present)):
+                return
+        else:  # The host does not learn the answer.
+            torch._foreach_sub_(known, present)
+            unwritten = make_batch(known, Usage(inf)).clip(inf, inf) == 0
     weights = [pair.parameter.data for pair in pairs]  # These have version counters of their own.
     rows = [Row(_STANDSTILL, w, w, {MASTER: p.copy}) for w, p in zip(weights, pairs, strict=True)]
     halves = [i for i, weight in enumerate(weights) if weight.dtype in _HALVES]
     updates = Updates([rows[i] for i in halves], Rule(adam=False, master_weights=True))
     others = set(range(len(pairs))).difference(halves).union(halves[i] for i in updates.rest)
-    for i in others:
-        check_readable(weights[i])
     for batch in updates.batches:
-        batch.transform(Request(clip_value=0.0))
-    with torch.no_grad():
-        for i in sorted(others):
-            copy = pairs[i].copy
-            weight = weights[i].to(copy.device)
-            copy.copy_(torch.where(copy.to(weight.dtype) == weight, copy, weight))
-    for pair in pairs:
-        pair.mark_seen()
+        batch.transform(Request(clip_value=0.0, found_inf=unwritten))
+    for i in sorted(others):
+        copy = local(pairs[i].copy)
+        weight = local(weights[i]).to(copy.device)
+        stays = copy.to(weight.dtype) == weight
+        if unwritten is not None:
+            stays |= unwritten.to(copy.device)
+        copy.copy_(torch.where(stays, copy, weight))
+    _mark_seen(pairs)
 
 
 def _write_back(pairs: list[_Pair]) -> None:
@@ -91,8 +119,7 @@ def _write_back(pairs: list[_Pair]) -> None:
     batch = batch_of(copies, Usage(writes=True), outs=parameters)
     if batch is not None:
         batch.transform(Request())
-    for pair in pairs:
-        pair.mark_seen()
+    _mark_seen(pairs)
 
 
 def _zero(parameters: list[Tensor], set_to_none: bool) -> None:
@@ -149,6 +176,8 @@ class MasterWeights:
     def zero_grad(self, set_to_none: bool = True) -> None:
         """Resets the gradients of the model and of the copies."""
         _zero([*self._model, *self._pairs], set_to_none)
+        for pair in self._pairs.values():
+            pair.is_routed = False
 
     def write_back(self) -> None:
         """Rounds the copies into the model. Call it after changing them outside a step."""
@@ -208,7 +237,9 @@ class MasterWeights:
         self, optimizer: Any, zero_grad: Callable[..., None], set_to_none: bool = True
     ) -> None:
         zero_grad() if set_to_none else zero_grad(set_to_none=False)
-        _zero([pair.parameter for pair in self._pairs_of(_held_by(optimizer))], set_to_none)
+        for pair in self._pairs_of(_held_by(optimizer)):
+            _zero([pair.parameter], set_to_none)
+            pair.is_routed = False
 
     def _before_step(self, optimizer: Optimizer, *_: Any) -> None:
         if torch.compiler.is_dynamo_compiling():
@@ -216,7 +247,7 @@ class MasterWeights:
         if self._clipper_steps:
             return
         pairs = self._pairs_of(_held_by(optimizer))
-        if any(pair.parameter.grad is not None and pair.copy.grad is None for pair in pairs):
+        if any(pair.parameter.grad is not None and not pair.is_routed for pair in pairs):
             raise RuntimeError(
                 "the gradients have not reached the master weights: call the Clipper's clip_() "
                 f"before optimizer.step(), or its step() instead. {_REMEDY}"

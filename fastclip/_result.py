@@ -6,7 +6,6 @@ import torch
 from torch import Tensor
 
 from fastclip._backends.batch import Report
-from fastclip._native import C
 
 
 class _Fields(NamedTuple):
@@ -29,8 +28,8 @@ class ClipResult(_Fields):
     """
 
     _skipped: Tensor | None = None
-    _stamp: tuple[C.Stamp, list[Tensor]] | None = None
-    """Of the gradients as the clip left them, with their parameters."""
+    _stamp: bytes | None = None
+    """Of the gradients as the clip left them. A graph takes none."""
     _steppers: tuple[int, ...] | None = ()
     """The Clippers that have stepped with it. None if each replay of a graph renews it."""
 
@@ -43,6 +42,11 @@ class ClipResult(_Fields):
         """The five fields and ``skipped`` as floats, for a logger, in one transfer."""
         values = torch.stack([*self, self.skipped]).tolist()
         return dict(zip([prefix + key for key in (*self._fields, "skipped")], values, strict=True))
+
+    def _replace(self, **fields: Any) -> "ClipResult":
+        result = super()._replace(**fields)
+        result._skipped = None if "found_inf" in fields else self._skipped
+        return result
 
     def __getstate__(self) -> dict[str, Any]:
         return {"_skipped": self._skipped}

@@ -62,7 +62,7 @@ if None not in (*_tests, _has_modes, _modes, _DeviceMode, _level):
 transforms_active = _transforms_active or (lambda: True)
 # The public function only wraps this one, at a tenth of the cost of a small clip.
 increment_version = find("torch._C:_increment_version") or torch.autograd.graph.increment_version
-version = find("torch:Tensor._version", "Clipper.step() cannot reuse the result of clip_()")
+version = find("torch:Tensor._version", "Clipper.step(result) may miss a changed gradient")
 has_storage = find("torch._C:_has_storage", "gradients that share memory may be scaled twice") or (
     lambda tensor: False
 )

@@ -163,7 +163,8 @@ void Schedule::update(const Updates& updates, Scaling scaling) const {
   const Slot* last = nullptr;
   const auto steps_of = [](const Slot& slot) { return slot.steps ? *slot.steps : -1; };
   for (const Slot& slot : updates.slots) {
-    if (!last || slot.group != last->group || steps_of(slot) != steps_of(*last)) {
+    if (!last || slot.group != last->group || steps_of(slot) != steps_of(*last) ||
+        !slot.largest != !last->largest) {  // An empty tensor has no pointers.
       const Group& group = updates.groups[slot.group];
       paces.push_back(pace_of(group, group.lr.value, steps_of(slot), slot.largest, scaling));
     }

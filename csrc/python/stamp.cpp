@@ -1,4 +1,4 @@
-// Whether some parameters' gradients are still the tensors that they were, and unwritten since.
+// A mark that changes when some parameters' gradients are replaced, or are written through torch.
 #include <vector>
 
 #include "python/torch_state.h"
@@ -6,61 +6,33 @@
 namespace fastclip {
 namespace {
 
-class Stamp {
- public:
-  explicit Stamp(const py::list& parameters) {
-    marks_.reserve(parameters.size());
-    for_each_grad(parameters, [&](const py::object& grad) {
-      // A strong reference would keep the memory that zero_grad means to free.
-      marks_.push_back({checked(PyWeakref_NewRef(grad.ptr(), nullptr)), version_of(grad)});
-    });
+// Negative if it cannot be known, as for an inference tensor.
+int64_t version_of(py::handle tensor) {
+  if (torch.version.is_none()) return -1;
+  try {
+    return get(torch.version, tensor).cast<int64_t>();
+  } catch (const py::error_already_set& error) {
+    if (!error.matches(PyExc_RuntimeError)) throw;
+    return -1;
   }
+}
 
-  bool matches(const py::list& parameters) const {
-    size_t seen = 0;
-    bool same = true;
-    for_each_grad(parameters, [&](const py::object& grad) {
-      same = same && seen < marks_.size() && marks_[seen].tensor().is(grad) &&
-             marks_[seen].version == version_of(grad) && marks_[seen].version >= 0;
-      ++seen;
-    });
-    return same && seen == marks_.size();
+// It holds no reference. A strong one would keep the memory that zero_grad means to free, and a
+// weak one would make torch.utils.swap_tensors refuse the gradient.
+py::bytes stamp(const py::list& parameters) {
+  std::vector<int64_t> marks;
+  marks.reserve(2 * parameters.size());
+  for (size_t i = 0; i < parameters.size(); ++i) {
+    const py::object item = parameters[i];
+    const py::object grad = is_plain(item) ? get(torch.grad, item) : item.attr("grad");
+    if (grad.is_none()) continue;
+    marks.insert(marks.end(), {reinterpret_cast<intptr_t>(grad.ptr()), version_of(grad)});
   }
-
- private:
-  struct Mark {
-    py::object tensor;
-    long long version;
-  };
-
-  template <class Visit>
-  static void for_each_grad(const py::list& parameters, Visit visit) {
-    for (size_t i = 0; i < parameters.size(); ++i) {
-      const py::object parameter = parameters[i];
-      const py::object grad =
-          is_plain(parameter) ? get(torch.grad, parameter) : parameter.attr("grad");
-      if (!grad.is_none()) visit(grad);
-    }
-  }
-
-  // Negative if it cannot be known, as for an inference tensor.
-  static long long version_of(py::handle tensor) {
-    if (torch.version.is_none()) return -1;
-    try {
-      return get(torch.version, tensor).cast<long long>();
-    } catch (const py::error_already_set& error) {
-      if (!error.matches(PyExc_RuntimeError)) throw;
-      return -1;
-    }
-  }
-
-  std::vector<Mark> marks_;
-};
+  return {reinterpret_cast<const char*>(marks.data()), marks.size() * sizeof(int64_t)};
+}
 
 }  // namespace
 
-void bind_stamp(py::module_& m) {
-  py::class_<Stamp>(m, "Stamp").def(py::init<const py::list&>()).def("matches", &Stamp::matches);
-}
+void bind_stamp(py::module_& m) { m.def("stamp", &stamp); }
 
 }  // namespace fastclip

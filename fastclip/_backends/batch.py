@@ -244,7 +244,8 @@ class Batch:
 
     def run(self, request: Request, update: Update | None = None) -> Findings:
         """Reduces, decides, and then writes the gradients or hands them to ``update``."""
-        norms = self.reduce(request)
+        # Without the histories and counts, which some parts may not have on their device.
+        norms = self.reduce(Request(request.order, request.scale, request.clip_value))
         if not request.order > 0:  # These orders do not see an infinite element.
             largest = self.reduce(Request(inf, request.scale))[0].to(working_dtype(self.dtype))
             norms = torch.where(largest < inf, norms, largest)

@@ -181,6 +181,20 @@ def test_a_list_on_the_gpu_and_the_cpu():
     assert_clipped(grads, before, fastclip.clip_grad_norm_(parameters_for(grads), 5.0), 5.0)
 
 
+@pytest.mark.parametrize("order", [1, -1], ids=["gpu first", "cpu first"])
+def test_a_policy_on_the_gpu_and_the_cpu(order):
+    grads = (gradients(dtypes=[torch.float32]) + gradients(device="cpu"))[::order]
+    weights = [torch.zeros_like(grad, requires_grad=True) for grad in grads]
+    for weight, grad in zip(weights, grads, strict=True):
+        weight.grad = grad.clone()
+    optimizer = fastclip.optim.SGD(weights, 1.0, max_norm=fastclip.ZScore(high=5.0), maximize=True)
+    optimizer.step()
+    assert_clipped(weights, grads, optimizer.last_clip.total_norm, 5.0)
+    before = [grad.clone() for grad in grads]
+    result = fastclip.Clipper(parameters_for(grads), fastclip.Percentile(9, 9, 5.0)).clip_()
+    assert_clipped(grads, before, result.total_norm, 5.0)
+
+
 @pytest.mark.parametrize("devices", [(1,), (0, 1), (1, 0)])
 def test_other_gpus(backend, devices):
     if torch.cuda.device_count() < 2:

@@ -49,8 +49,12 @@ def test_a_clip_and_then_the_optimizers_own_step_reach_the_model(scale):
     assert_at(run.model, [-6.0, -8.0])
 
 
-def test_the_optimizers_own_step_with_no_clip_is_refused():
+@pytest.mark.parametrize("earlier_steps", [0, 1])
+def test_the_optimizers_own_step_with_no_clip_is_refused(earlier_steps):
     run = Run()
+    for _ in range(earlier_steps):
+        run.model().backward()
+        run.clipper.step()
     run.model().backward()
     with pytest.raises(RuntimeError, match=r"fastclip\.optim"):
         run.optimizer.step()
@@ -84,8 +88,7 @@ def test_looking_at_the_weights_leaves_a_pending_backward_pass_valid():
 @pytest.mark.parametrize("writes_back", [False, True])
 def test_a_change_to_the_copies_stays(writes_back):
     run = Run()
-    with torch.no_grad():
-        run.master.parameters()[0].fill_(1)
+    run.master.parameters()[0].data.fill_(1)
     if writes_back:
         run.master.write_back()
         assert_at(run.model, [1.0, 1.0])

@@ -10,7 +10,8 @@ import torch
 from torch import nn, optim
 
 import fastclip
-from tests.oracle import scaler_at, through_a_file
+from fastclip._backends.cpu import CpuBatch
+from tests.oracle import parameters_for, scaler_at, through_a_file
 from tests.policy.setups import THREE_FOUR, Pair, assert_at
 
 
@@ -126,6 +127,7 @@ def test_a_compiled_clip_reports_a_spike():
     run.backward()
     result = torch.compile(run.clipper.clip_, fullgraph=True, backend="aot_eager")()
     assert result.skipped and not result.found_inf
+    assert run.clipper.step().skipped
 
 
 @pytest.mark.parametrize("how", ["state_dict", "deepcopy", "pickle"])
@@ -197,13 +199,13 @@ def test_step_uses_a_clip_of_the_same_gradients(scale):
     assert_at(run.model, [-0.6, -0.8])
 
 
-@pytest.mark.parametrize("change", ["written", "replaced", "accumulated anew"])
+@pytest.mark.parametrize("change", ["written", "data", "replaced", "accumulated anew"])
 def test_step_clips_again_if_the_gradients_have_changed(change):
     run = Run()
     run.backward()
     run.clipper.clip_()
-    if change == "written":
-        run.model.weight.grad.mul_(10)
+    if change in ("written", "data"):
+        (run.model.weight.grad.data if change == "data" else run.model.weight.grad).mul_(10)
     else:
         run.backward(2 if change == "replaced" else 1)
     if change == "accumulated anew":  # The version counter is then what it was after the clip.
@@ -212,9 +214,10 @@ def test_step_clips_again_if_the_gradients_have_changed(change):
     assert_at(run.model, [-0.6, -0.8])
 
 
+@pytest.mark.parametrize("max_norm", [1.0, None])
 @pytest.mark.parametrize("stepped", [False, True])
-def test_an_old_result_does_not_vouch_for_new_gradients(stepped):
-    run = Run()
+def test_an_old_result_does_not_vouch_for_new_gradients(stepped, max_norm):
+    run = Run(max_norm)
     run.backward()
     old = run.clipper.step() if stepped else run.clipper.clip_()
     run.backward(nan)
@@ -258,3 +261,48 @@ def test_a_history_does_not_move_inside_a_cuda_graph(monkeypatch):
     monkeypatch.setattr("fastclip._policy.is_capturing", lambda device: True)
     with pytest.raises(RuntimeError, match="before the capture"):
         Run().clipper._policy.follow(torch.device("cuda", 0))
+
+
+def test_a_group_that_is_added_after_a_clip_is_measured():
+    run, late = Run(), Pair()
+    run.backward()
+    run.clipper.clip_()
+    late([300, nan]).backward()
+    run.optimizer.add_param_group({"params": late.named_parameters()})
+    assert run.clipper.step().skipped
+
+
+def test_what_the_caller_does_to_a_result_keeps_a_skip():
+    for options, edit in [
+        ({}, lambda result: result.found_inf.fill_(True) and result),
+        ({"skip_above": 2}, lambda result: result._replace(raw_norm=None)),
+    ]:
+        run = Run(**options)
+        run.backward()
+        run.clipper.step(edit(run.clipper.clip_()))
+        assert_at(run.model, [0.0, 0.0])
+
+
+def test_a_module_that_holds_its_own_clipper_can_be_copied():
+    model = Pair()
+    model.clipper = fastclip.Clipper(model, 1.0)
+    for twin in (copy.deepcopy(model), pickle.loads(pickle.dumps(model))):
+        twin().backward()
+        assert twin.clipper.clip_().total_norm == 5
+
+
+def test_a_clipped_gradient_can_still_be_swapped():
+    run, other = Run(), torch.zeros(2)
+    run.backward()
+    run.clipper.clip_()
+    grad, run.model.weight.grad = run.model.weight.grad, None
+    torch.utils.swap_tensors(grad, other)
+    torch.testing.assert_close(other, THREE_FOUR / 5)
+
+
+def test_the_parts_of_a_list_need_not_be_where_the_counts_are(monkeypatch):
+    seen, reduce = [], CpuBatch.reduce
+    monkeypatch.setattr(CpuBatch, "reduce", lambda *args: seen.append(args[1]) or reduce(*args))
+    parameters = parameters_for([torch.ones(2), torch.ones(4)[::2]])
+    assert fastclip.Clipper(parameters, fastclip.ZScore()).clip_().total_norm == 2
+    assert [(each.skips, each.max_norm) for each in seen] == [(None, inf)]

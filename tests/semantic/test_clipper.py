@@ -233,3 +233,24 @@ def test_a_zscore_moves_as_on_the_torch_back_end(target):
     found = limits()
     assert found[0] == expected[0]
     assert found[1] == pytest.approx(expected[1], rel=1e-14)
+
+
+def test_master_weights_keep_a_change_to_either_side(target):
+    weight = torch.ones(2, dtype=torch.bfloat16, device=target.device, requires_grad=True)
+    master = fastclip.MasterWeights([weight])
+    clipper = fastclip.Clipper(torch.optim.SGD(master.parameters(), 2**-12), master=master)
+    for changed, value in [(master.parameters()[0], 2.0), (weight, 3.0)]:
+        changed.data[0], weight.grad = value, torch.ones_like(weight)
+        clipper.step()
+        assert master.parameters()[0][0].item() == value - 2**-12
+    assert master.parameters()[0][1].item() == 1 - 2**-11
+
+
+def test_an_empty_parameter_leaves_amsgrad_on_for_the_next(target):
+    weights = [torch.zeros(n, device=target.device, requires_grad=True) for n in (0, 1)]
+    optimizer = fastclip.optim.Adam(weights, betas=(0.9, 0.5), amsgrad=True)
+    for value in (10.0, 0.1):
+        for weight in weights:
+            weight.grad = torch.full_like(weight, value)
+        optimizer.step()
+    assert optimizer.state[weights[1]]["max_exp_avg_sq"] == 50
