@@ -79,6 +79,14 @@ def _known_and_present(pairs: list[_Pair]) -> tuple[list[Tensor], list[Tensor]]:
     return known, [local(pair.parameter) for pair in pairs]
 
 
+def _equal(known: Tensor, present: Tensor) -> bool:
+    """torch compares one element at a time, so words of four take a quarter as long."""
+    in_words = present.numel() % 4 == present.storage_offset() % 4 == 0 < present.numel()
+    if in_words and known.is_contiguous() and present.is_contiguous():
+        known, present = (each.view(-1).view(torch.int64) for each in (known, present))
+    return torch.equal(known, present)
+
+
 @torch.no_grad()
 def _refresh(pairs: list[_Pair]) -> None:
     """If the model has been written to, each element of a copy that no longer rounds to its
@@ -92,7 +100,7 @@ def _refresh(pairs: list[_Pair]) -> None:
     if pairs and all(pair.is_comparable() for pair in pairs):
         known, present = _known_and_present(pairs)
         if all(each.is_cpu for each in known):
-            if all(map(torch.equal, known, present)):
+            if all(map(_equal, known, present)):
                 return
         else:  # The host does not learn the answer.
             torch._foreach_sub_(known, present)
