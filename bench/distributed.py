@@ -10,6 +10,7 @@ import torch.distributed as dist
 import torch.multiprocessing
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import Shard, distribute_tensor
+from torch.multiprocessing.spawn import spawn
 
 import fastclip
 from bench.timing import race
@@ -57,4 +58,4 @@ def _rank(rank: int, store: str) -> None:
 
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as folder:
-        torch.multiprocessing.spawn(_rank, (os.path.join(folder, "store"),), RANKS)
+        spawn(_rank, (os.path.join(folder, "store"),), RANKS)

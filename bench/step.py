@@ -34,7 +34,9 @@ class Bench:
     def __init__(self, name: str, seconds: float, dtype: torch.dtype = torch.float32) -> None:
         torch.manual_seed(0)
         self.seconds = seconds
-        self.weights = [nn.Parameter(torch.randn(shape, dtype=dtype)) for shape in WORKLOADS[name]]
+        self.weights: list[Tensor] = [
+            nn.Parameter(torch.randn(shape, dtype=dtype)) for shape in WORKLOADS[name]
+        ]
         self.saved = [torch.randn_like(each) for each in self.weights]
         self.grads = [each.clone() for each in self.saved]
         for weight, grad in zip(self.weights, self.grads, strict=True):
@@ -88,10 +90,10 @@ def adamw(names: list[str], seconds: float) -> Iterator[Row]:
         default = torch.optim.AdamW(weights)
 
         def with_grad_scale() -> None:
-            scaled.grad_scale = 1 / torchs_factor(grads)
+            vars(scaled)["grad_scale"] = 1 / torchs_factor(grads)
             scaled.step()
 
-        peers = {
+        peers: dict[str, Step] = {
             "Default": lambda: (nn.utils.clip_grad_norm_(weights, MAX_NORM), default.step()),
             "Fused, with `grad_scale`": with_grad_scale,
         }
@@ -122,7 +124,7 @@ def clipping(names: list[str], seconds: float) -> Iterator[Row]:
     for name in {"gpt2"}.intersection(names):
         bench = Bench(name, 2 * seconds)
         weights, fused = bench.weights, torch.optim.AdamW(bench.weights, fused=True)
-        steps = {
+        steps: dict[str, Step] = {
             "`Clipper.step`": fastclip.Clipper(fused, MAX_NORM).step,
             "`fastclip.optim`": fastclip.optim.AdamW(weights, max_norm=MAX_NORM).step,
         }
@@ -139,10 +141,10 @@ def master(names: list[str], seconds: float) -> Iterator[Row]:
     def row(name: str) -> Row:
         bench = Bench(name, seconds, torch.bfloat16)
         weights = bench.weights
-        copies = [nn.Parameter(each.detach().float()) for each in weights]
-        for each in copies:
-            each.grad = torch.empty_like(each)
-        grads, fused = [each.grad for each in copies], torch.optim.AdamW(copies, fused=True)
+        copies = [each.detach().float().requires_grad_() for each in weights]
+        grads, fused = list(map(torch.empty_like, copies)), torch.optim.AdamW(copies, fused=True)
+        for each, grad in zip(copies, grads, strict=True):
+            each.grad = grad
 
         @torch.no_grad()
         def by_hand(step: Step) -> None:
@@ -150,7 +152,9 @@ def master(names: list[str], seconds: float) -> Iterator[Row]:
             step()
             torch._foreach_copy_(weights, copies)
 
-        steps = {k: partial(by_hand, v) for k, v in clipped("hand", copies, fused.step).items()}
+        steps: dict[str, Step] = {
+            k: partial(by_hand, v) for k, v in clipped("hand", copies, fused.step).items()
+        }
         ours = fastclip.optim.AdamW(weights, max_norm=MAX_NORM, master_weights=True)
         times = bench.race({"ours": ours.step} | steps)
         cells = {"fastclip": str(times["ours"]), "By hand": beside(times["hand"], times["ours"])}
@@ -173,16 +177,18 @@ def sgd(names: list[str], seconds: float) -> Iterator[Row]:
 def thresholds(names: list[str], seconds: float) -> Iterator[Row]:
     """An adaptive limit on `ppo`, and its time over that of a fixed one."""
     bench = Bench("ppo", seconds)
-    limits = {
+    limits: dict[str, float | fastclip.Threshold] = {
         "Fixed": MAX_NORM,
         "`ZScore`": fastclip.ZScore(high=MAX_NORM),
         "`Percentile`, window 100": fastclip.Percentile(90, 100, MAX_NORM, high=MAX_NORM),
     }
-    # Norms that differ, as a percentile's cost depends on their order.
-    bench.restore = lambda: (Bench.restore(bench), bench.grads[0].normal_())
-    times = bench.race(
-        {k: fastclip.optim.AdamW(bench.weights, max_norm=v).step for k, v in limits.items()}
-    )
+
+    def restore() -> None:
+        bench.restore()
+        bench.grads[0].normal_()  # A percentile's cost depends on the order of the norms.
+
+    steps = {k: fastclip.optim.AdamW(bench.weights, max_norm=v).step for k, v in limits.items()}
+    times = race(steps, restore, seconds)
     yield {key: beside(times[key], times["Fixed"]) for key in limits}
 
 

@@ -41,6 +41,8 @@ class Run:
 
 
 class FastclipRun(Run):
+    optimizer: fastclip.optim.AdamW
+
     def make_optimizer(self) -> torch.optim.Optimizer:
         return fastclip.optim.AdamW(self.parameters, 2e-3, max_norm=MAX_NORM)
 
@@ -59,7 +61,8 @@ def main() -> int:
     for step in range(1, steps + 1):
         theirs, ours = (run.step(batch(step)) for run in runs)
         gap = max(abs(theirs - ours), gap)
-        clipped += bool(runs[1].optimizer.last_clip.total_norm > MAX_NORM)
+        result = runs[1].optimizer.last_clip
+        clipped += result is not None and bool(result.total_norm > MAX_NORM)
         if step == 1 or step % 25 == 0:
             print(f"{step:4}  {theirs:15.5f}  {ours:18.5f}")
 

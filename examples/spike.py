@@ -9,14 +9,14 @@ from matplotlib.figure import Figure
 
 import fastclip
 
-LIMITS = {
+LIMITS: dict[str, float | fastclip.Threshold] = {
     "no clipping": inf,
     "Percentile(90, 50, inf)": fastclip.Percentile(90, 50, inf),
     "ZScore()": fastclip.ZScore(),
 }
 
 
-def train(limit: float | fastclip.Percentile | fastclip.ZScore, steps: int) -> torch.Tensor:
+def train(limit: float | fastclip.Threshold, steps: int) -> torch.Tensor:
     """A row a step: the loss on held-back text, and the norm before and after clipping."""
     torch.manual_seed(0)
     model = LanguageModel()
@@ -30,6 +30,7 @@ def train(limit: float | fastclip.Percentile | fastclip.ZScore, steps: int) -> t
         model(text).backward()
         optimizer.step()
         result = optimizer.last_clip
+        assert result is not None
         with torch.no_grad():
             rows.append([model(batch(0, 16)), result.total_norm, result.final_norm])
     return torch.tensor(rows)

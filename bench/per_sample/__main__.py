@@ -37,8 +37,9 @@ def measure(name: str, rounds: int, clock: str) -> None:
         timing, result = Timing.of(times[label]), results[label]
         ratio = timing.median / Timing.of(times["fastclip"]).median
         megabytes = min(peak_bytes(call) for _ in range(2)) / 1e6
-        alike = result is not None and result is not ours
-        difference = f"{(result - ours).norm() / ours.norm():.0e}" if alike else ""
+        difference = ""
+        if result is not None and ours is not None and result is not ours:
+            difference = f"{(result - ours).norm() / ours.norm():.0e}"
         print(
             f"| {name} | {label} | {timing} | {ratio:.2f} | {megabytes:,.0f} | {difference} |",
             flush=True,

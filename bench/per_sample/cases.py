@@ -43,7 +43,7 @@ def _vmap_grad(fn: Callable[..., Tensor], model: nn.Module, *batch: Tensor) -> l
 
 def _loop(fn: Callable[..., Tensor], model: nn.Module, x: Tensor) -> Tensor:
     rows = (
-        torch.autograd.grad(fn(s), model.parameters(), materialize_grads=True)
+        torch.autograd.grad(fn(s), list(model.parameters()), materialize_grads=True)
         for s in x[:, None].clone()
     )
     return torch.stack([torch.cat([piece.flatten() for piece in row]) for row in rows])
@@ -153,7 +153,7 @@ def _opacus(model: nn.Module, x: Tensor, y: Tensor, mode: str) -> Callable[[], T
     else:
         wrapped, optimizer = GradSampleModule(model), DPOptimizer(plain, **options)
 
-    def step() -> Tensor:
+    def step() -> Tensor | None:
         criterion(wrapped(x), y).backward()
         optimizer.pre_step()
         result = next(model.parameters()).grad
@@ -166,7 +166,7 @@ def _opacus(model: nn.Module, x: Tensor, y: Tensor, mode: str) -> Callable[[], T
 def _clipping(model: nn.Module, x: Tensor) -> Calls:
     y = torch.randint(10, (len(x),))
 
-    def clipped() -> Tensor:
+    def clipped() -> Tensor | None:
         jac = jacobian(lambda x, y: F.cross_entropy(model(x), y), model, x, y)
         jac.backward((1 / jac.norms()).clamp(max=1) / len(x))
         result = next(model.parameters()).grad

@@ -35,6 +35,7 @@ class Method(abc.ABC):
         self.optimizer.zero_grad()
         self.backward(batch)
         self.optimizer.step()
+        assert self.optimizer.last_clip is not None
         return float(self.optimizer.last_clip.total_norm)
 
     def weigh(self, batch: Batch, log_probs: Tensor) -> tuple[Tensor, Tensor]:
