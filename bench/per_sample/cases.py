@@ -136,7 +136,7 @@ def logits() -> Calls:
     return {"fastclip": lambda: jacobian(model, model, x).gram(), "samples repeated": repeated}
 
 
-def _opacus(model: nn.Module, x: Tensor, y: Tensor, mode: str) -> Callable[[], Tensor]:
+def _opacus(model: nn.Module, x: Tensor, y: Tensor, mode: str) -> Callable[[], Tensor | None]:
     from opacus import GradSampleModule
     from opacus.grad_sample import GradSampleModuleFastGradientClipping
     from opacus.optimizers import DPOptimizer, DPOptimizerFastGradientClipping
