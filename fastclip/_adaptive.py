@@ -68,7 +68,7 @@ def _clipped_sparse(weight: Tensor, grad: Tensor, clip_factor: float, eps: float
     factors = _factors(_weight_squares(weight, units), squares, clip_factor, eps)
     _scale_rows_(entries.values(), factors[unit_of])
     if grad.dim() < 2:
-        entries = entries[0]
+        entries = entries[0].to_sparse_coo()  # A lone number comes out dense.
     return Coalesced(grad, in_layout_of(grad, entries.coalesce()))
 
 

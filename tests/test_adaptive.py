@@ -63,6 +63,26 @@ def test_sparse_beside_dense(target):
     check(weights, grads, 0.5)
 
 
+@pytest.mark.filterwarnings("ignore:Sparse .* tensor support is in beta")
+@pytest.mark.parametrize("batch", [(), (3,), (2, 3)], ids=str)
+@pytest.mark.parametrize("layout", ["csr", "csc", "bsr", "bsc"])
+def test_batched_compressed_layouts(layout, batch):
+    options = {"layout": getattr(torch, f"sparse_{layout}")}
+    options["blocksize"] = (2, 3) if layout.startswith("b") else None
+    pattern = torch.tensor([[1, 0, 0], [0, 1, 1]]).kron(torch.ones(2, 3))
+    weight, grad = ((torch.randn(*batch, 4, 9) * pattern).to_sparse(**options) for _ in range(2))
+    check([weight], [grad], 0.5)
+    assert grad.layout == options["layout"]
+
+
+@pytest.mark.parametrize("values", [[], [3.0], [3.0, -7.0]], ids=str)
+def test_a_sparse_scalar(values):
+    indices = torch.zeros(0, len(values), dtype=torch.int64)
+    grad = torch.sparse_coo_tensor(indices, torch.tensor(values), (), check_invariants=True)
+    check([torch.tensor(2.0)], [grad], 0.5)
+    assert grad.is_sparse
+
+
 def test_a_refused_call_writes_nothing():
     grads = [torch.ones(3), torch.ones(1).expand(3)]
     with pytest.raises(RuntimeError, match="more than one element"):

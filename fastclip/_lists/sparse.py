@@ -20,6 +20,7 @@ SPARSE_LAYOUTS = (
     torch.sparse_bsr,
     torch.sparse_bsc,
 )
+_BY_ROWS = (torch.sparse_csr, torch.sparse_bsr)
 
 
 class Coalesced(NamedTuple):
@@ -39,6 +40,15 @@ class Coalesced(NamedTuple):
                 else:
                     original.resize_as_sparse_(tensor).copy_(tensor)
         torch.autograd.graph.increment_version(original)
+
+
+def _parts(tensor: Tensor) -> tuple[Tensor, ...]:
+    """The dense tensors that it is made of, with the values last."""
+    if tensor.layout == torch.sparse_coo:
+        return tensor._indices(), tensor._values()
+    if tensor.layout in _BY_ROWS:
+        return tensor.crow_indices(), tensor.col_indices(), tensor.values()
+    return tensor.ccol_indices(), tensor.row_indices(), tensor.values()
 
 
 def _check_range(indices: Tensor, sizes: torch.Size) -> None:
@@ -74,7 +84,6 @@ def _sum_on_cpu(coo: Tensor, order: float | None) -> Coalesced | None:
 
 
 def _coalesce_coo(coo: Tensor, order: float | None) -> Coalesced:
-    check_readable(coo._values())
     if coo.is_coalesced() and coo._values().is_contiguous():
         if coo.is_cpu:  # Elsewhere the check would wait for the device, and nothing here indexes.
             _check_range(coo._indices(), coo.shape[: coo.sparse_dim()])
@@ -92,6 +101,8 @@ def _coalesce_coo(coo: Tensor, order: float | None) -> Coalesced:
 
 def coalesce(tensor: Tensor, order: float | None = None) -> Coalesced:
     """Sums repeated indices, leaving ``tensor`` alone. Call it without autograd."""
+    for part in _parts(tensor):
+        check_readable(part)
     if tensor.layout == torch.sparse_coo:
         return _coalesce_coo(tensor, order)
     # A compressed tensor should repeat no index, but torch does not check that by default.
@@ -110,10 +121,35 @@ def _with_own_values(tensor: Tensor) -> Tensor:
 
 
 def in_layout_of(model: Tensor, coo: Tensor) -> Tensor:
+    if model.layout == torch.sparse_coo:
+        return coo
+    dims = model.dim() - model.dense_dim() - 2
     blocked = model.layout in (torch.sparse_bsr, torch.sparse_bsc)
-    first = model.dim() - model.dense_dim() - 1
-    blocksize = model.values().shape[first : first + 2] if blocked else None
-    return coo.to_sparse(layout=model.layout, blocksize=blocksize)
+    blocksize = model.values().shape[dims + 1 : dims + 3] if blocked else None
+    if dims == 0:
+        return coo.to_sparse(layout=model.layout, blocksize=blocksize)
+
+    # torch converts one matrix, so the batch is laid end to end along the compressed dimension.
+    batch, shape = model.shape[:dims], list(model.shape[dims:])
+    along, indices = 0 if model.layout in _BY_ROWS else 1, coo._indices()[dims:].clone()
+    for dim in reversed(range(dims)):
+        indices[along] += coo._indices()[dim] * shape[along]
+        shape[along] *= batch[dim]
+    long = _coo(indices, coo._values(), torch.Size(shape), False).coalesce()
+    starts, others, values = _parts(long.to_sparse(layout=model.layout, blocksize=blocksize))
+    lines = (len(starts) - 1) // math.prod(batch)
+    starts = starts.unfold(0, lines + 1, lines)
+    starts = starts - starts[:, :1]
+    if starts[:, -1].min() != starts[:, -1].max():
+        raise ValueError(
+            "a batched sparse gradient repeats indices in only some of its matrices, so its layout "
+            "cannot hold their sums: convert it with to_sparse_coo()"
+        )
+    each = (*batch, len(others) // len(starts))
+    parts = starts.view(*batch, -1), others.view(each), values.unflatten(0, each)
+    return torch.sparse_compressed_tensor(
+        *parts, model.shape, layout=model.layout, device=model.device, check_invariants=False
+    )
 
 
 class SparseBatch(Batch):

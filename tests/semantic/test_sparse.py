@@ -152,3 +152,54 @@ def test_inference_mode_gradient(target):
         grad = coo([[0, 0]], [1.0, 3.0], (3,), target.device)
     assert fastclip.clip_grad_norm_(parameters_for([grad]), 1) == 4
     assert_rounded(grad, torch.tensor([4, 0, 0]).double() / (4 + 1e-6))
+
+
+@pytest.mark.parametrize("order", [1.0, 2.0, 3.0])
+@pytest.mark.parametrize("layout", [torch.sparse_csr, torch.sparse_csc], ids=str)
+def test_complex_compressed_beside_dense(target, layout, order):
+    dense = [torch.randn(3), torch.randn(3, 4, dtype=torch.complex64)]
+    grads = [dense[0].clone(), dense[1].to_sparse(layout=layout)]
+    grads, norm = [grad.to(target.device) for grad in grads], norm64(dense, order)
+    assert_norm(fastclip.clip_grad_norm_(parameters_for(grads), norm / 2, order), norm)
+    for grad, before in zip(grads, dense, strict=True):
+        assert_rounded(grad, wide(before) * (norm / 2 / (norm + 1e-6)))
+
+
+def test_batched_matrices_that_repeat_indices():
+    def matrices(*columns):
+        values = torch.tensor([[1.0, 2.0], [1.0, 3.0]])
+        return torch.sparse_csr_tensor([[0, 2]] * 2, columns, values, check_invariants=False)
+
+    grad = matrices([1, 1], [0, 0])
+    assert fastclip.clip_grad_norm_(parameters_for([grad]), 2.5) == 5
+    torch.testing.assert_close(grad.to_dense(), torch.tensor([[[0, 1.5]], [[2.0, 0]]]))
+    with pytest.raises(ValueError, match="only some of its matrices"):
+        fastclip.clip_grad_norm_(parameters_for([matrices([1, 1], [0, 1])]), 2.5)
+
+
+@pytest.mark.parametrize(
+    ("layout", "part"),
+    [
+        ("coo", "_values"),
+        ("coo", "_indices"),
+        ("csr", "values"),
+        ("csr", "crow_indices"),
+        ("csr", "col_indices"),
+        ("csc", "ccol_indices"),
+        ("csc", "row_indices"),
+    ],
+)
+def test_freed_storage_raises_before_any_write(layout, part):
+    sparse = torch.ones(2, 2).to_sparse(layout=getattr(torch, f"sparse_{layout}"))
+    parameters = parameters_for([torch.ones(3), sparse])
+    getattr(sparse, part)().untyped_storage().resize_(0)
+    for call in (
+        lambda: fastclip.clip_grad_norm_(parameters, 0.1),
+        lambda: fastclip.clip_grad_value_(parameters, 0.1),
+        lambda: fastclip.adaptive_clip_grad_(parameters),
+        lambda: fastclip.coalesce_grads_(parameters),
+        lambda: fastclip.grad_stats({"sparse": parameters[1]}),
+    ):
+        with pytest.raises(RuntimeError, match="has been freed"):
+            call()
+    assert parameters[0].grad.tolist() == [1, 1, 1]
