@@ -140,7 +140,14 @@ class Policy:
         writes: bool = True,
     ) -> Findings:
         """One step of the policy. ``found_inf`` is what a scaler has found already."""
-        request, device = self.request, batch.device
+        request, device, group = self.request, batch.device, self.process_group
+        # Both come only from GradScaler.step, which lowers its scale on its own rank's word.
+        if scale is not None and found_inf is not None and group is not None and group.size() > 1:
+            raise RuntimeError(
+                "the scaler has looked for an overflow on this rank alone, so the ranks' loss "
+                "scales would drift apart. Give it to a Clipper with `process_group`, or call a "
+                "ShardedGradScaler's unscale_(optimizer) before its step(optimizer)."
+            )
         if device != self.device:
             self.follow(device)
             if device.type == "meta":
