@@ -1,22 +1,29 @@
 """Statistics of each parameter's gradient, or each module's."""
 
 import math
+import warnings
 from array import array
 from collections.abc import Iterable, Mapping
 from functools import cached_property, lru_cache
 from math import inf
-from typing import Any
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
-from torch.nn import DataParallel, Module
-from torch.nn.parallel import DistributedDataParallel
+from torch.amp import GradScaler
+from torch.nn import Module
 
-from fastclip._arguments import as_bound, as_count, is_dtensor
+from fastclip import _torch
+from fastclip._arguments import as_bound, is_dtensor
 from fastclip._backends.batch import Usage, to_device, working_dtype
 from fastclip._backends.choice import batch_for
+from fastclip._lists import first_of_each, warn_if_gradients
 from fastclip._lists.local import make_batch
 from fastclip._native import C
+from fastclip._stats_names import Group, row_names, unzip, without_wrappers
+
+if TYPE_CHECKING:
+    from torch.distributed import ProcessGroup
 
 _USAGE = Usage(grads=True, signs=True)
 _FIELDS = ("norm", "min", "max", "zeros", "nonfinite", "numel")
@@ -71,8 +78,14 @@ class GradStats:
         norms = zip(self.names, self.norm.tolist(), strict=True)
         return [name for name, norm in norms if norm > limit or not norm < inf]
 
-    def to_dict(self) -> dict[str, float]:
-        """Floats under ``name/field`` keys, for a logger, with one transfer from the device."""
+    def to_dict(
+        self, prefix: str = "", fields: str | Iterable[str] | None = None
+    ) -> dict[str, float]:
+        """Floats under ``prefix + "name/field"``, for a logger, with one transfer from the device.
+
+        Args:
+            fields: which of norm, min, max, zeros, nonfinite and numel. By default all.
+        """
         code = "d" if self._dtype == torch.float64 else "f"
         rows = self._rows.tolist()
         norms = array(code, [math.sqrt(row[0]) for row in rows])
@@ -81,7 +94,11 @@ class GradStats:
             row[0] = norm
             values += row
             values.append(float(size))
-        return dict(zip(_keys(tuple(self.names)), values, strict=True))
+        chosen = _FIELDS if fields is None else _checked(fields)
+        if chosen != _FIELDS:
+            columns = [_FIELDS.index(field) for field in chosen]
+            values = [values[at + i] for at in range(0, len(values), len(_FIELDS)) for i in columns]
+        return dict(zip(_keys(prefix, tuple(self.names), chosen), values, strict=True))
 
     def __repr__(self) -> str:
         values = self.to_dict()
@@ -97,46 +114,21 @@ class GradStats:
         )
 
 
+def _checked(fields: str | Iterable[str]) -> tuple[str, ...]:
+    chosen = (fields,) if isinstance(fields, str) else tuple(fields)
+    for field in chosen:
+        if field not in _FIELDS:
+            raise ValueError(f"`fields` must be among {', '.join(_FIELDS)}, but has {field!r}")
+    return chosen
+
+
 @lru_cache(maxsize=8)
-def _keys(names: tuple[str, ...]) -> list[str]:
-    return [f"{name}/{field}" for name in names for field in _FIELDS]
+def _keys(prefix: str, names: tuple[str, ...], fields: tuple[str, ...]) -> list[str]:
+    return [f"{prefix}{name}/{field}" for name in names for field in fields]
 
 
 def _indices(values: list[int], device: torch.device) -> Tensor:
     return to_device(torch.tensor(values, dtype=torch.int64, device="cpu"), device)
-
-
-def _unzip(pairs: Any) -> tuple[list[str], list[Tensor]]:
-    if type(pairs) is not list:
-        lone = isinstance(pairs, Tensor) or not isinstance(pairs, Iterable)
-        pairs = [pairs] if lone else pairs.items() if isinstance(pairs, Mapping) else pairs
-    names, parameters = [], []
-    for pair in pairs:
-        if not (isinstance(pair, (tuple, list)) and len(pair) == 2 and isinstance(pair[0], str)):
-            raise TypeError(
-                "grad_stats takes a module or (name, parameter) pairs, as from "
-                f"model.named_parameters(), but got a {type(pair).__name__}"
-            )
-        names.append(pair[0])
-        parameters.append(pair[1])
-    return names, parameters
-
-
-def _without_wrappers(names: list[str], model: Module | None) -> list[str]:
-    """Drops what `torch.compile` and DDP add. A child that is merely called ``module`` stays."""
-    joined = " ".join(names)
-    if "module." in joined and model is not None:
-        wrappers = (DataParallel, DistributedDataParallel)
-        paths = [path for path, module in model.named_modules() if isinstance(module, wrappers)]
-        for path in reversed(paths):  # Inner ones first, while their paths still hold.
-            prefix = path + "." if path else ""
-            wrapped = prefix + "module."
-            names = [prefix + n[len(wrapped) :] if n.startswith(wrapped) else n for n in names]
-    if "_orig_mod." in joined:
-        names = [".".join(part for part in n.split(".") if part != "_orig_mod") for n in names]
-    if model is None and "module." in joined and all(n.startswith("module.") for n in names):
-        names = [name.removeprefix("module.") for name in names]
-    return names
 
 
 def _merged(
@@ -154,17 +146,60 @@ def _merged(
     return list(totals), merged, list(totals.values())
 
 
+def _unscaled(rows: Tensor, scale: Tensor, dtype: torch.dtype) -> Tensor:
+    # GradScaler's own reciprocal: taken in float64, kept in float32.
+    inverse = to_device(scale, rows.device).reshape(1).to(rows.dtype).reciprocal().float()
+    rows[:, 0].mul_(inverse).mul_(inverse)
+    rows[:, 1:3] = (rows[:, 1:3] * inverse).to(dtype)
+    return rows
+
+
+def _measure(
+    names: list[str], parameters: list[Tensor], process_group: "ProcessGroup | None"
+) -> tuple[list[str], Tensor, list[int], torch.dtype]:
+    """The arguments of `GradStats`, with a row for each parameter that has a gradient."""
+    direct = C.direct_list(parameters, _USAGE) if process_group is None else None
+    if direct is not None:
+        batch, sizes = batch_for(direct), direct.sizes()
+    else:
+        grads, plain = C.collect(parameters, _USAGE)
+        if not grads:
+            warn_if_gradients(parameters, stacklevel=3)
+        if process_group is not None or (not plain and any(map(is_dtensor, parameters + grads))):
+            from fastclip._lists.sharded_stats import measure_across_ranks
+
+            return measure_across_ranks(names, parameters, process_group)
+        if not grads:
+            return [], torch.zeros(0, 5, dtype=torch.float64, device="cpu"), [], torch.float32
+        batch = make_batch(grads, _USAGE)
+        sizes = [grad.numel() * (2 if grad.is_complex() else 1) for grad in grads]
+    if len(sizes) < len(names):
+        names = [n for n, p in zip(names, parameters, strict=True) if p.grad is not None]
+    return names, batch.stats(), sizes, working_dtype(batch.dtype)
+
+
 def grad_stats(
     model_or_named_parameters: Module | Mapping[str, Tensor] | Iterable[tuple[str, Tensor]],
     *,
     depth: int | None = None,
+    group: Group | None = None,
+    scaler: GradScaler | None = None,
+    process_group: "ProcessGroup | None" = None,
 ) -> GradStats:
     """Measures every gradient in one read, without waiting for the device.
+
+    ``DTensor`` gradients give the figures of the whole tensors, and all their ranks must call.
 
     Args:
         model_or_named_parameters: a module, or its ``named_parameters()``.
         depth: pool the parameters whose dotted names share this many parts; 1 gives a row for
             each child module. By default each parameter with a gradient has its own.
+        group: instead of ``depth``, a function or a mapping from a parameter's name to its row's
+            name, or to None to leave it out.
+        scaler: the ``torch.amp.GradScaler`` of the loss, for the figures of the unscaled gradients.
+            Call this before anything has unscaled them.
+        process_group: ranks that hold disjoint parts of the gradient, all of which must call.
+            Each gets the rows of all, which waits for the device. Rows of one name are pooled.
 
     Example:
         >>> stats = fastclip.grad_stats(model, depth=1)
@@ -172,34 +207,27 @@ def grad_stats(
         ['decoder']
     """
     model = model_or_named_parameters if isinstance(model_or_named_parameters, Module) else None
-    names, parameters = _unzip(
+    names, parameters = unzip(
         model_or_named_parameters if model is None else model.named_parameters()
     )
-    if depth is not None:
-        depth = as_count(depth, "depth")
+    if model is None and len(set(map(id, parameters))) < len(names):
+        first_name = dict(zip(map(id, parameters[::-1]), names[::-1], strict=True))
+        parameters = first_of_each(parameters)[0]
+        names = [first_name[id(parameter)] for parameter in parameters]
+    names = without_wrappers(names, model)
+    if depth is not None or group is not None:
+        wanted = row_names(names, depth, group)
+        names = [name for name in wanted if name is not None]
+        parameters = [p for p, name in zip(parameters, wanted, strict=True) if name is not None]
+    scale = None if scaler is None else _torch.scale_of_all(scaler)
+    if process_group is None and _torch.has_fsdp1_shards(parameters):
+        warnings.warn(
+            "FSDP has sharded these parameters, so these are one rank's statistics. Pass "
+            "process_group=model.process_group.",
+            stacklevel=2,
+        )
 
-    if (direct := C.direct_list(parameters, _USAGE)) is not None:
-        batch, sizes = batch_for(direct), direct.sizes()
-    else:
-        grads, plain = C.collect(parameters, _USAGE)
-        if not plain and any(map(is_dtensor, (*parameters, *grads))):
-            raise NotImplementedError(
-                "grad_stats does not take DTensor gradients. For a module's global norm, give its "
-                "gradients to fastclip.get_total_norm."
-            )
-        if not grads:
-            return GradStats(
-                [], torch.zeros(0, 5, dtype=torch.float64, device="cpu"), [], torch.float32
-            )
-        batch = make_batch(grads, _USAGE)
-        sizes = [grad.numel() * (2 if grad.is_complex() else 1) for grad in grads]
-    rows = batch.stats()
-
-    if len(sizes) < len(names):
-        names = [n for n, p in zip(names, parameters, strict=True) if p.grad is not None]
-    names = _without_wrappers(names, model)
-    if depth is not None:
-        names = [".".join(name.split(".")[:depth]) for name in names]
+    names, rows, sizes, dtype = _measure(names, parameters, process_group)
     if len(set(names)) < len(names):
         names, rows, sizes = _merged(names, rows, sizes)
-    return GradStats(names, rows, sizes, working_dtype(batch.dtype))
+    return GradStats(names, rows if scale is None else _unscaled(rows, scale, dtype), sizes, dtype)

@@ -3,6 +3,7 @@
 A later torch may lack any of them. That costs the feature that needs it, and never the import.
 """
 
+import gc
 import importlib
 import sys
 import warnings
@@ -14,6 +15,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.amp import GradScaler, grad_scaler
+from torch.utils.weak import WeakIdKeyDictionary
 
 
 def find(path: str, otherwise: str | None = None) -> Any:
@@ -100,6 +102,21 @@ def is_distributed() -> bool:
     return torch.distributed.is_available() and torch.distributed.is_initialized()
 
 
+_is_fsdp1_shard = WeakIdKeyDictionary()
+"""For each parameter that FSDP1 manages. None if its flat parameter could not be found."""
+
+
+def _survey_fsdp1(managed: list[Tensor]) -> None:
+    """Nothing leads from a parameter to the flat one that owns it, so all objects are searched."""
+    _is_fsdp1_shard.update(dict.fromkeys(managed))
+    for flat in [*managed, *gc.get_objects()]:
+        if type(flat) is torch.nn.Parameter and "_sharded_size" in vars(flat):
+            own = vars(flat)
+            is_shard = own["_sharded_size"] != own.get("_unpadded_unsharded_size")
+            for each in (flat, *(own.get("_params") or ())):
+                _is_fsdp1_shard[each] = is_shard
+
+
 def has_fsdp1_shards(parameters: Sequence[Any]) -> bool:
     """Whether FSDP1 has left this rank only a part of some of these."""
     if torch.compiler.is_dynamo_compiling() or "torch.distributed.fsdp" not in sys.modules:
@@ -107,10 +124,11 @@ def has_fsdp1_shards(parameters: Sequence[Any]) -> bool:
     if not is_distributed() or not any(map(hasattr, parameters, repeat("_fsdp_flattened"))):
         return False
     managed = [each for each in parameters if hasattr(each, "_fsdp_flattened")]
-    if getattr(managed[0], "_is_flat_param", False):
-        return any(hasattr(each, "_full_param_padded") for each in managed)
-    # With use_orig_params a shard is flat, and a parameter that is whole keeps its shape.
-    return torch.distributed.get_world_size() > 1 and all(each.dim() == 1 for each in managed)
+    if not all(each in _is_fsdp1_shard for each in managed):
+        _survey_fsdp1(managed)
+    shards = [each for each in managed if _is_fsdp1_shard[each] is not False]
+    # A shard is flat. Inside summon_full_params, a parameter has its own shape again.
+    return bool(shards) and all(each.dim() == 1 for each in shards)
 
 
 def check_scaler(scaler: object) -> None:
@@ -151,6 +169,21 @@ def loss_scale(scaler: GradScaler, optimizer: object) -> Tensor:
     if state is not None and state["stage"] is grad_scaler.OptState.STEPPED:
         raise RuntimeError("unscale_() is being called after step(). Call scaler.update() first.")
     return scaler._scale
+
+
+def scale_of_all(scaler: GradScaler) -> Tensor | None:
+    """The scale that every gradient still carries, or None if the scaler is off."""
+    check_scaler(scaler)
+    if not scaler.is_enabled():
+        return None
+    # The scaler knows its optimizers only by `id`, so which gradients they hold cannot be told.
+    states = scaler._per_optimizer_states.values()
+    if any(state["stage"] is not grad_scaler.OptState.READY for state in states):
+        raise RuntimeError(
+            "the scaler has already unscaled gradients since its last update(): measure before "
+            "unscale_(), the clip and the step, or pass no `scaler` after them"
+        )
+    return loss_scale(scaler, None)
 
 
 def mark_unscaled(scaler: GradScaler, optimizer: object, found_inf: Tensor) -> None:

@@ -303,8 +303,6 @@ def test_shards_go_to_the_kernels(ranks):
 
 def test_what_has_no_global_answer_refuses(ranks):
     (parameter,) = parameters_for([from_shards(ranks.pair, [3], [4])])
-    with pytest.raises(NotImplementedError, match="grad_stats does not take DTensor"):
-        fastclip.grad_stats([("weight", parameter)])
     with pytest.raises(NotImplementedError, match="adaptive_clip_grad_ does not take DTensor"):
         fastclip.adaptive_clip_grad_([parameter])
     assert parameter.grad.full_tensor().tolist() == [3, 4]
