@@ -98,6 +98,13 @@ def local(tensor: Tensor) -> Tensor:
     return tensor.to_local() if shard is None else shard
 
 
+def all_local(tensors: list[Any]) -> list[Tensor]:
+    """`local` of each of some DTensors, at a third of the cost. Call it without autograd."""
+    if torch.compiler.is_compiling() or (tensors and not hasattr(tensors[0], "_local_tensor")):
+        return [tensor.to_local() for tensor in tensors]
+    return [tensor._local_tensor for tensor in tensors]
+
+
 def is_distributed() -> bool:
     return torch.distributed.is_available() and torch.distributed.is_initialized()
 

@@ -2,12 +2,12 @@
 
 from collections.abc import Sequence
 from math import cos
-from typing import NamedTuple
 
 from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.tensor import DTensor
+from torch.distributed.tensor import DTensor, Placement
 
+from fastclip import _torch
 from fastclip._backends.batch import Batch
 
 
@@ -31,8 +31,8 @@ def _shard_key(position: int, tensor: Tensor) -> int:
     return position
 
 
-def _placements(tensor: Tensor) -> object:
-    return tensor.placements if isinstance(tensor, DTensor) else None
+def _placements(tensor: Tensor) -> tuple[Placement, ...]:
+    return tensor.placements if isinstance(tensor, DTensor) else ()
 
 
 class Row:
@@ -47,10 +47,20 @@ class Row:
         """By position in the list. They join the row once their sums are done."""
 
 
-class _Place(NamedTuple):
-    row: Row | None
-    """None on a rank outside the tensor's mesh."""
-    is_partial: bool
+def _runs(tensors: list[Tensor]) -> list[slice]:
+    """Cuts the list wherever the mesh or the placements change."""
+    cuts: list[int] = []
+    mesh: object = ()
+    placements = None
+    for i, tensor in enumerate(tensors):
+        if not isinstance(tensor, DTensor):
+            if mesh is not None:
+                mesh = None
+                cuts.append(i)
+        elif tensor.device_mesh is not mesh or tensor.placements != placements:
+            mesh, placements = tensor.device_mesh, tensor.placements
+            cuts.append(i)
+    return [slice(*pair) for pair in zip(cuts, [*cuts[1:], len(tensors)], strict=False)]
 
 
 class Layouts:
@@ -77,47 +87,60 @@ class Layouts:
         """The local shards of Partial gradients, which are written but not measured."""
         self.written: list[Tensor] = []
         """The DTensors whose local shards are destinations."""
-        self.missing = [
-            item
-            for item, tensor in zip(items, tensors, strict=True)
-            if tensor is None and item.requires_grad
-        ]
+        self.missing: list[Tensor] = []
+        """The trainable parameters that have no gradient on this rank."""
 
-        mesh, placements, taken = None, None, 0
-        place = plain = _Place(self.plain, False)
-        for position, (item, tensor) in enumerate(zip(items, tensors, strict=True)):
-            model = item if tensor is None else tensor
-            if not isinstance(model, DTensor):
-                mesh, place = None, plain
-            elif one_row_each or model.device_mesh is not mesh or model.placements != placements:
-                mesh, placements, place = model.device_mesh, model.placements, self._place(model)
-            row, is_partial = place
-            if self.missing and row is not None and item.requires_grad:
-                # A rank that lacks a gradient laid out unlike its parameter marks the wrong row,
-                # so a rank that has it, and lacks any other, cannot pass for complete.
-                moved = not is_partial and _placements(model) != _placements(item)
-                if tensor is None or moved:
-                    row.missing += fingerprint(_shard_key(position, model))
-            if tensor is None:
-                continue
-            out = tensor if outs is None else outs[taken]
-            taken += 1
+        present = [tensor for tensor in tensors if tensor is not None]
+        models = present  # What shows each item's layout.
+        if len(present) < len(items):
+            pairs = list(zip(items, tensors, strict=True))
+            self.missing = [item for item, tensor in pairs if tensor is None and item.requires_grad]
+            models = [item if tensor is None else tensor for item, tensor in pairs]
+
+        taken = 0
+        for run in [slice(i, i + 1) for i in range(len(items))] if one_row_each else _runs(models):
+            model, positions = models[run.start], range(run.start, run.stop)
+            row = self._row_for(model)
+            count = len(positions)
+            if models is not present:
+                count = len([i for i in positions if tensors[i] is not None])
+            own, taken = slice(taken, taken + count), taken + count
             if row is None:
                 continue
-            if isinstance(tensor, DTensor) and isinstance(out, DTensor):
-                if is_partial:
-                    row.partial[position], row = tensor, self.terms
-                self.written.append(out)
-                shard = tensor.to_local()
-                tensor, out = shard, shard if out is tensor else out.to_local()
-            row.shards.append(tensor)
-            row.outs.append(out)
+            is_partial = any(each.is_partial() for each in _placements(model))
+            for i in positions if self.missing else ():
+                # A rank that lacks a gradient laid out unlike its parameter marks the wrong row,
+                # so a rank that has it, and lacks any other, cannot pass for complete.
+                moved = not is_partial and _placements(model) != _placements(items[i])
+                if items[i].requires_grad and (tensors[i] is None or moved):
+                    row.missing += fingerprint(_shard_key(i, model))
+            if is_partial:
+                row.partial.update(
+                    {i: x for i in positions if isinstance(x := tensors[i], DTensor)}
+                )
+                row = self.terms
+            self._add(row, present[own], None if outs is None else outs[own])
+
+    def _add(self, row: Row, tensors: list[Tensor], outs: list[Tensor] | None) -> None:
+        if row is self.plain:
+            row.shards += tensors
+            row.outs += outs or []
+            return
+        self.written += tensors if outs is None else outs
+        shards = _torch.all_local(tensors)
+        row.shards += shards
+        if outs is not None:  # A tensor that is its own destination must still be that.
+            pairs = zip(tensors, shards, outs, _torch.all_local(outs), strict=True)
+            row.outs += [shard if out is tensor else local for tensor, shard, out, local in pairs]
 
     def sharded_rows(self, mesh: DeviceMesh) -> int:
         """As in `Grid`. The mesh's replicated tensors have the row after these."""
         return 0 if self.one_row_each else (1 << mesh.ndim) - 1
 
-    def _place(self, tensor: DTensor) -> _Place:
+    def _row_for(self, tensor: Tensor) -> Row | None:
+        """None on a rank outside the tensor's mesh."""
+        if not isinstance(tensor, DTensor):
+            return self.plain
         mesh = tensor.device_mesh
         rows = self.meshes.get(mesh)
         if rows is None:
@@ -127,8 +150,7 @@ class Layouts:
             rows.append(Row())
         bits = sum([1 << dim for dim, is_split in enumerate(sharded_dims(tensor)) if is_split])
         row = rows[-1] if self.one_row_each or not bits else rows[bits - 1]
-        is_partial = any(each.is_partial() for each in tensor.placements)
-        return _Place(None if mesh.get_coordinate() is None else row, is_partial)
+        return None if mesh.get_coordinate() is None else row
 
     def rows(self) -> list[Row]:
         return [self.plain, self.terms, *(row for rows in self.meshes.values() for row in rows)]
