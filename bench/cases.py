@@ -128,11 +128,11 @@ def stats(data: Gradients, as_floats: bool) -> Case:
     return Case({"torch": theirs, "fastclip": ours}, data.restore)
 
 
-def sparse(width: int, rows: int, skewed: bool) -> Case:
-    """An embedding of a million rows, looked up by Zipf's law or uniformly."""
+def sparse(width: int, rows: int, draw: Callable[[torch.Tensor], torch.Tensor]) -> Case:
+    """An embedding of a million rows, looked up at ``draw`` of uniform numbers, from 0 to 1."""
     torch.manual_seed(0)
     size = 1_000_000
-    draws = size ** torch.rand(rows) - 1 if skewed else torch.rand(rows) * (size - 1)
+    draws = draw(torch.rand(rows)) * (size - 1)
     indices, values = torch.randperm(size)[draws.long()][None], torch.randn(rows, width)
     weight = nn.Parameter(torch.empty(size, width))
     limit = math.sqrt(values.numel()) / 2
@@ -194,6 +194,7 @@ DENSE: dict[str, Callable[[Gradients], Case]] = {
     "adamw": adamw,
 }
 SPARSE: dict[str, Callable[[], Case]] = {
-    "1M x 64, 65,536 skewed rows": partial(sparse, 64, 65_536, True),
-    "1M x 16, 500,000 rows": partial(sparse, 16, 500_000, False),
+    "1M x 64, 65,536 skewed rows": partial(sparse, 64, 65_536, lambda u: (1e6**u - 1) / (1e6 - 1)),
+    "1M x 64, 65,536 cubed rows": partial(sparse, 64, 65_536, lambda u: u**3),
+    "1M x 16, 500,000 rows": partial(sparse, 16, 500_000, lambda u: u),
 }

@@ -14,8 +14,11 @@ from torch.multiprocessing.spawn import spawn
 
 import fastclip
 from bench.timing import race
+from fastclip._lists.ranks import gather
 
 RANKS, TENSORS, SHAPE, ROUNDS = 2, 400, (64, 64), 100
+FLOOR = "plain clip + gather"
+"""What remains if the DTensors themselves cost nothing."""
 
 
 def _rank(rank: int, store: str) -> None:
@@ -39,6 +42,14 @@ def _rank(rank: int, store: str) -> None:
         torch._foreach_copy_(shards, saved)
         dist.barrier()
 
+    plain = [torch.nn.Parameter(torch.zeros_like(shard)) for shard in shards]
+    for parameter, shard in zip(plain, shards, strict=True):
+        parameter.grad = shard
+
+    def floor() -> None:
+        fastclip.clip_grad_norm_(plain, max_norm)
+        gather(torch.zeros(12, dtype=torch.float64), mesh.get_group())
+
     contenders = {
         f"torch foreach={foreach}": partial(
             torch.nn.utils.clip_grad_norm_, parameters, max_norm, foreach=foreach
@@ -46,13 +57,15 @@ def _rank(rank: int, store: str) -> None:
         for foreach in (True, False)
     }
     contenders["fastclip"] = partial(fastclip.clip_grad_norm_, parameters, max_norm)
+    contenders[FLOOR] = floor
     # By count, not by the clock: both ranks must make the same calls.
     timings = race(contenders, restore, 0, ROUNDS)
     if rank == 0:
         for name, timing in timings.items():
             print(f"{name:20} {timing}")
-        ours = timings.pop("fastclip").median
-        print(f"{min(timing.median for timing in timings.values()) / ours:.1f} times faster")
+        ours, least = timings.pop("fastclip").median, timings.pop(FLOOR).median
+        theirs = min(timing.median for timing in timings.values())
+        print(f"{theirs / ours:.1f} times faster, of at most {theirs / least:.1f}")
     dist.destroy_process_group()
 
 
