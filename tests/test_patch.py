@@ -99,41 +99,81 @@ def test_fallbacks_do_not_recurse(backend):
 
 
 SCRIPT = """
-import atexit, json, pickle, sys
+import atexit, json, multiprocessing, pickle, sys
 import sibling
 from torch.nn.utils import clip_grad_norm_
 
 class Config:
     pass
 
-atexit.register(lambda: print(type(pickle.loads(pickle.dumps(Config()))).__name__))
-print(json.dumps([clip_grad_norm_.__module__, __name__, __file__, sys.argv]))
-sys.exit(3)
+def work():
+    print(clip_grad_norm_.__module__)
+
+if __name__ == "__main__":
+    child = multiprocessing.get_context("spawn").Process(target=work)
+    child.start()
+    child.join()
+    atexit.register(lambda: print(type(pickle.loads(pickle.dumps(Config()))).__name__))
+    print(json.dumps([clip_grad_norm_.__module__, __name__, __file__, sys.argv]))
+    sys.exit(3)
 """
 
 
-def test_run_is_python_with_the_patch(tmp_path):
-    script = tmp_path.resolve() / "project" / "train.py"
-    script.parent.mkdir()
-    script.write_text(SCRIPT)
-    script.with_name("sibling.py").touch()
-    argv = ["project/train.py", "--help", "--", "-x", "a b"]
-    done = subprocess.run(
-        [sys.executable, "-m", "fastclip", "run", *argv],
-        cwd=tmp_path,
-        env={**os.environ, "PYTHONPATH": str(Path(fastclip.__file__).parents[1])},
+ROOT = Path(fastclip.__file__).parents[1]
+
+
+def python(*arguments, cwd, path=(ROOT,)):
+    return subprocess.run(
+        [sys.executable, *arguments],
+        cwd=cwd,
+        env={**os.environ, "PYTHONPATH": os.pathsep.join(map(str, path))},
         capture_output=True,
         text=True,
         timeout=600,
     )
+
+
+@pytest.mark.parametrize("as_module", [False, True])
+def test_run_is_python_with_the_patch_in_the_processes_it_spawns_too(tmp_path, as_module):
+    script = tmp_path.resolve() / "project" / "train.py"
+    script.parent.mkdir()
+    script.write_text(SCRIPT)
+    (tmp_path if as_module else script.parent).joinpath("sibling.py").touch()
+    target = ["-m", "project.train"] if as_module else ["project/train.py"]
+    rest = ["--help", "--", "-m", "a b"]
+    done = python("-m", "fastclip", "run", *target, *rest, cwd=tmp_path)
     assert done.returncode == 3, done.stderr
-    seen, at_exit = done.stdout.splitlines()
-    assert json.loads(seen) == [fastclip.clip_grad_norm_.__module__, "__main__", str(script), argv]
-    assert at_exit == "Config"
+    in_child, seen, at_exit = done.stdout.splitlines()
+    ours, argv = fastclip.clip_grad_norm_.__module__, [str(script) if as_module else target[0]]
+    assert json.loads(seen) == [ours, "__main__", str(script), argv + rest]
+    assert (in_child, at_exit) == (ours, "Config")
+
+
+STARTUP = ROOT / "fastclip" / "_startup"
+
+
+def test_a_new_process_keeps_its_own_sitecustomize_and_imports_torch_only_if_asked(tmp_path):
+    (tmp_path / "sitecustomize.py").write_text("MARK = 'theirs'")
+    code = """
+import importlib.util, sys, sitecustomize
+assert importlib.util.find_spec("torch") and "torch" not in sys.modules
+import fastclip, torch
+print(sitecustomize.MARK, torch.nn.utils.clip_grad_norm_ is fastclip.clip_grad_norm_)
+"""
+    done = python("-c", code, cwd=tmp_path, path=(STARTUP, tmp_path, ROOT))
+    assert (done.stdout, done.stderr) == ("theirs True\n", "")
+
+
+def test_a_new_process_that_cannot_import_fastclip_warns_and_goes_on(tmp_path):
+    (tmp_path / "torch.py").write_text("VERSION = 'too old'")
+    done = python("-c", "import torch; print(torch.VERSION)", cwd=tmp_path, path=(STARTUP,))
+    assert done.stdout == "too old\n"
+    assert "cannot import fastclip, so it clips with torch's functions" in done.stderr
 
 
 @pytest.mark.parametrize(
-    ("arguments", "message"), [([], "required: script"), (["absent.py"], "no such script")]
+    ("arguments", "message"),
+    [([], "required: script"), (["-m"], "required: script"), (["absent.py"], "no such script")],
 )
 def test_run_needs_a_script(monkeypatch, capsys, arguments, message):
     monkeypatch.setattr(sys, "argv", ["fastclip", "run", *arguments])
