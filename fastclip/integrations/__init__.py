@@ -1,0 +1,1 @@
+"""Callbacks for trainers. Each submodule imports the trainer that it is named after."""

@@ -1,0 +1,170 @@
+"""What only Lightning has."""
+
+import warnings
+from functools import partial
+from math import nan
+from types import SimpleNamespace
+
+import pytest
+import torch
+from torch.testing import assert_close
+
+import fastclip
+from tests.integrations.runs import GRADIENT, SGD, Lightning, Module, lightning
+
+ClipCallback = Lightning.ClipCallback
+UNIT = GRADIENT / 5
+
+
+@pytest.fixture
+def run(tmp_path):
+    return Lightning(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("options", "step"),
+    [
+        ({}, GRADIENT.clamp(max=3.5)),
+        ({"clip_value": 2.0}, GRADIENT.clamp(max=2.0)),
+        ({"max_norm": 1.0}, torch.nn.functional.normalize(GRADIENT.clamp(max=3.5), dim=0)),
+    ],
+)
+def test_a_clip_by_value_becomes_clip_value(run, options, step):
+    weights = run(ClipCallback(**options), [nan, 1], limit=3.5, gradient_clip_algorithm="value")
+    assert_close(weights, -step)
+
+
+def test_no_limit_is_no_clip(run):
+    assert_close(run(ClipCallback(), [nan, 1], limit=None), -GRADIENT)
+
+
+def test_the_figures_reach_callback_metrics_and_have_lightnings_step(run):
+    class Logging(Module):
+        def training_step(self, batch):
+            self.log("theirs", 0.0, batch_size=1)
+            return super().training_step(batch)
+
+    run(ClipCallback(skip_above=50), [1, 1, 99, 99, 1, 1, 2, 2], accumulate=2, kind=Logging)
+    metrics = run.trainer.callback_metrics
+    assert (metrics["clip/total_norm"], metrics["clip/skipped_steps"]) == (10, 1)
+    steps = [[row["step"] for row in run.logs if key in row] for key in ("theirs", "clip/max_norm")]
+    assert steps == [[0, 1, 2, 3]] * 2
+
+
+@pytest.mark.parametrize("fused", [False, True])
+@pytest.mark.parametrize("scaled", [False, True])
+def test_a_training_step_may_give_none(run, scaled, fused):
+    """Lightning then steps on what has accumulated, but not under a scaler."""
+
+    class Choosy(Module):
+        def training_step(self, batch):
+            return super().training_step(batch) if batch.any() else None
+
+    callback, scaler = ClipCallback(skip_above=50), torch.amp.GradScaler("cpu") if scaled else None
+    options = {"optimizer": partial(SGD, fused=fused), "scaler": scaler, "kind": Choosy}
+    weights = run(callback, [0, 0, 4, 0, 200, 0, 1, 1], accumulate=2, **options)
+    assert_close(weights, -UNIT if scaled else -2 * UNIT)
+    assert run.column("clip/total_norm") == ([5] if scaled else [0, 10, 500, 5])
+    assert callback.skipped_steps == (not scaled)
+
+
+def test_the_modules_hook_comes_before_the_clip(run):
+    class Doubling(Module):
+        def on_before_optimizer_step(self, optimizer):
+            for parameter in self.parameters():
+                parameter.grad *= 2
+
+    assert_close(run(ClipCallback(), [1], kind=Doubling), -UNIT)
+    assert run.column("clip/total_norm") == [10]
+
+
+@pytest.mark.parametrize("scaled", [False, True])
+def test_manual_optimization_with_one_optimizer(run, scaled):
+    class Manual(Module):
+        automatic_optimization = False
+
+        def training_step(self, batch):
+            self.optimizers().zero_grad()
+            self.manual_backward(super().training_step(batch))
+            self.optimizers().step()
+
+    scaler = torch.amp.GradScaler("cpu") if scaled else None
+    weights = run(ClipCallback(1.0, skip_above=50), limit=None, kind=Manual, scaler=scaler)
+    assert_close(weights, -2 * UNIT)
+
+
+def test_a_scheduler_goes_on_through_a_skipped_first_step_without_a_warning(run):
+    def optimizer(parameters):
+        optimizer = SGD(parameters)
+        scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.5)
+        return [optimizer], [{"scheduler": scheduler, "interval": "step"}]
+
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", module="torch.optim|lightning.pytorch.core.module")
+        assert_close(run(ClipCallback(), [nan, 1], optimizer=optimizer), -0.5 * UNIT)
+
+
+def test_an_optimizer_that_is_replaced_in_mid_run_is_followed(run):
+    class Switch(lightning.Callback):
+        def on_train_batch_start(self, trainer, module, batch, index):
+            if index == 2:
+                trainer.optimizers = [SGD(module.net.a.parameters(), lr=2.0)]
+                module.zero_grad()
+
+    callback = ClipCallback(skip_above=50)
+    assert_close(run(callback, others=[Switch()]), torch.tensor([-2.6, 0, 0, -0.8]))
+    assert callback.skipped_steps == 2
+
+
+def test_the_optimizer_gets_the_loss_from_its_closure_but_only_once(run):
+    losses = []
+
+    class Twice(torch.optim.SGD):
+        def step(self, closure):
+            losses.append(closure())
+            closure()
+
+    with pytest.raises(ValueError, match="Twice, which evaluates its closure more than once"):
+        run(ClipCallback(), optimizer=Twice)
+    assert losses == [0]
+
+
+def test_several_optimizers_are_refused(run):
+    class Two(Module):
+        automatic_optimization = False
+
+    with pytest.raises(ValueError, match="several optimizers"):
+        run(ClipCallback(), limit=None, kind=Two, optimizer=lambda ps: [SGD([p]) for p in ps])
+
+
+@pytest.mark.parametrize("name", ["configure_gradient_clipping", "clip_gradients"])
+def test_a_module_with_its_own_clip_is_refused(run, name):
+    with pytest.raises(ValueError, match=f"overrides `{name}`"):
+        run(ClipCallback(), kind=type("Own", (Module,), {name: lambda *_, **__: None}))
+
+
+def test_a_precision_plugin_that_never_clips_is_refused(run):
+    class Plugin(lightning.pytorch.plugins.Precision):
+        def optimizer_step(self, optimizer, model, closure):
+            return optimizer.step(closure)
+
+    with pytest.raises(ValueError, match="never clips"):
+        run(ClipCallback(), plugins=Plugin())
+
+
+def test_deepspeed_is_refused():
+    """Its strategy cannot be set up without DeepSpeed, so this calls the hook itself."""
+    strategy = object.__new__(lightning.pytorch.strategies.DeepSpeedStrategy)
+    with pytest.raises(ValueError, match="DeepSpeed"):
+        ClipCallback().setup(SimpleNamespace(strategy=strategy), None, "fit")
+
+
+def test_over_an_optimizer_that_clips_max_norm_cannot_be_assigned(run):
+    callback = ClipCallback()
+
+    class Assign(lightning.Callback):
+        def on_train_batch_end(self, *_):
+            callback.max_norm = 2.0
+
+    with pytest.raises(ValueError, match="assign to its `max_norm`"):
+        run(callback, optimizer=partial(fastclip.optim.SGD, max_norm=1.0), others=[Assign()])
