@@ -25,7 +25,7 @@ from fastclip._stats_names import Group, row_names, unzip, without_wrappers
 if TYPE_CHECKING:
     from torch.distributed import ProcessGroup
 
-_USAGE = Usage(grads=True, signs=True)
+_USAGE = Usage(grads=True, signs=True, once=True)
 _FIELDS = ("norm", "min", "max", "zeros", "nonfinite", "numel")
 
 
@@ -95,7 +95,7 @@ class GradStats:
             values += row
             values.append(float(size))
         chosen = _FIELDS if fields is None else _checked(fields)
-        if chosen != _FIELDS:
+        if fields is not None:
             columns = [_FIELDS.index(field) for field in chosen]
             values = [values[at + i] for at in range(0, len(values), len(_FIELDS)) for i in columns]
         return dict(zip(_keys(prefix, tuple(self.names), chosen), values, strict=True))
@@ -162,6 +162,9 @@ def _measure(
     if direct is not None:
         batch, sizes = batch_for(direct), direct.sizes()
     else:
+        first_name = dict(zip(map(id, parameters[::-1]), names[::-1], strict=True))
+        parameters = first_of_each(parameters)[0]
+        names = [first_name[id(parameter)] for parameter in parameters]
         grads, plain = C.collect(parameters, _USAGE)
         if not grads:
             warn_if_gradients(parameters, stacklevel=3)
@@ -210,10 +213,6 @@ def grad_stats(
     names, parameters = unzip(
         model_or_named_parameters if model is None else model.named_parameters()
     )
-    if model is None and len(set(map(id, parameters))) < len(names):
-        first_name = dict(zip(map(id, parameters[::-1]), names[::-1], strict=True))
-        parameters = first_of_each(parameters)[0]
-        names = [first_name[id(parameter)] for parameter in parameters]
     names = without_wrappers(names, model)
     if depth is not None or group is not None:
         wanted = row_names(names, depth, group)

@@ -25,17 +25,20 @@ _WRAPPED = {
 def unzip(pairs: Any) -> tuple[list[str], list[Tensor]]:
     if type(pairs) is not list:
         lone = isinstance(pairs, Tensor) or not isinstance(pairs, Iterable)
-        pairs = [pairs] if lone else pairs.items() if isinstance(pairs, Mapping) else pairs
-    names, parameters = [], []
+        pairs = [pairs] if lone else list(pairs.items() if isinstance(pairs, Mapping) else pairs)
+    try:  # Checking pair by pair takes as long as a small network's statistics.
+        by_name = dict(pairs)
+        if "".join(by_name) and len(by_name) == len(pairs):
+            return list(by_name), list(by_name.values())
+    except (TypeError, ValueError):
+        pass
     for pair in pairs:
         if not (isinstance(pair, (tuple, list)) and len(pair) == 2 and isinstance(pair[0], str)):
             raise TypeError(
                 "grad_stats takes a module or (name, parameter) pairs, as from "
                 f"model.named_parameters(), but got a {type(pair).__name__}"
             )
-        names.append(pair[0])
-        parameters.append(pair[1])
-    return names, parameters
+    return [pair[0] for pair in pairs], [pair[1] for pair in pairs]
 
 
 @lru_cache(maxsize=1 << 14)
@@ -63,13 +66,17 @@ def without_wrappers(names: list[str], model: Module | None) -> list[str]:
     return names
 
 
+@lru_cache(maxsize=8)
+def _prefixes(names: tuple[str, ...], depth: int) -> list[str | None]:
+    return [".".join(name.split(".")[:depth]) for name in names]
+
+
 def row_names(names: list[str], depth: int | None, group: Group | None) -> list[str | None]:
     """Each parameter's row, or None to leave it out."""
     if depth is not None:
         if group is not None:
             raise ValueError("pass `depth` or `group`, not both: each decides the rows")
-        depth = as_count(depth, "depth")
-        return [".".join(name.split(".")[:depth]) for name in names]
+        return _prefixes(tuple(names), as_count(depth, "depth"))
     rule = group.get if isinstance(group, Mapping) else group
     if not callable(rule):
         raise TypeError(
