@@ -3,6 +3,7 @@
 import os
 import sys
 import tempfile
+from collections.abc import Callable
 from functools import partial
 
 import torch
@@ -50,7 +51,7 @@ def _rank(rank: int, store: str) -> None:
         fastclip.clip_grad_norm_(plain, max_norm)
         gather(torch.zeros(12, dtype=torch.float64), mesh.get_group())
 
-    contenders = {
+    contenders: dict[str, Callable[[], object]] = {
         f"torch foreach={foreach}": partial(
             torch.nn.utils.clip_grad_norm_, parameters, max_norm, foreach=foreach
         )
