@@ -13,6 +13,7 @@ from fastclip import _torch
 from fastclip._arguments import is_dtensor
 from fastclip._backends.batch import KERNEL_ORDERS, Findings, Report, Request
 from fastclip._backends.choice import kernels_for
+from fastclip._backends.cpu import CpuBatch
 from fastclip._backends.reference_update import MASTER, Row, Rule
 from fastclip._coalesce import coalesce_
 from fastclip._format import check_format
@@ -97,8 +98,11 @@ class ClippingOptimizer(Optimizer):
             )
         self._policy.check(self._parameters())
 
+    def _first_group(self) -> dict[str, Any]:
+        return self.param_groups[0] if self.param_groups else {}
+
     def _reserve_key(self) -> None:
-        first = self.param_groups[0]
+        first = self._first_group()
         if not self._policy.measures and self._given_to_zero is None:
             first.pop(KEY, None)
         elif first.get(KEY) != []:
@@ -106,7 +110,7 @@ class ClippingOptimizer(Optimizer):
 
     def _receive(self) -> None:
         """Loads what has been put straight into the first group, as _carrier.py explains."""
-        if saved := self.param_groups[0].get(KEY):
+        if saved := self._first_group().get(KEY):
             if saved is not self._sent:
                 loader(self._policy, saved)()
                 self._sent = saved
@@ -136,6 +140,8 @@ class ClippingOptimizer(Optimizer):
                 )
         super().add_param_group(param_group)
         self._is_checked = False
+        if len(self.param_groups) == 1:
+            self._reserve_key()
 
     def _parameters(self) -> list[Tensor]:
         return [parameter for group in self.param_groups for parameter in group["params"]]
@@ -173,14 +179,15 @@ class ClippingOptimizer(Optimizer):
         if closure is not None:
             with torch.enable_grad():
                 loss = closure()
-        if self.param_groups[0].get(KEY):
+        if self.param_groups and self.param_groups[0].get(KEY):
             self._receive()
             self._sent = None  # If it comes back after this step, it has been loaded.
         own, policy = self.__dict__, self._lent or self._policy
         scale, found_inf = own.get("grad_scale"), own.get("found_inf")
-        if not isinstance(found_inf, Tensor):  # A scaler that saw no gradient gives the number 0.
+        # A scaler that saw no gradient gives the number 0.
+        if found_inf is not None and not isinstance(found_inf, Tensor):
             found_inf = None
-        measures = policy.measures or policy is self._lent
+        measures, skips = policy.measures or policy is self._lent, policy.skips
 
         is_local = policy.process_group is None and policy.request.order in KERNEL_ORDERS
         tensors = kernels = None
@@ -189,13 +196,19 @@ class ClippingOptimizer(Optimizer):
             kernels = None if tensors is None else kernels_for(tensors)
         if tensors is None or kernels is None:
             self._findings = self._step_by_rows(policy if measures else None, scale, found_inf)
-        elif measures:
-            self._findings = policy.run(kernels(tensors), scale, found_inf)
-        else:
+        elif not measures:
             self._findings = None
             kernels(tensors).transform(Request(scale=scale, found_inf=found_inf))
+        elif kernels is CpuBatch and scale is found_inf is None and skips.state is skips.host:
+            # The same as below. A step starts from cold caches, where those few Python calls take
+            # a quarter of a small network's time.
+            self._findings = C.cpu_run(tensors, policy.request)
+            if not (skips.numbers[1] or skips.told):  # No run of skips to speak of, or to forget.
+                return loss
+        else:
+            self._findings = policy.run(kernels(tensors), scale, found_inf)
         if policy.measures and policy is not self._lent:
-            policy.skips.watch(self._named, scale)
+            skips.watch(self._named, scale)
         return loss
 
     def _rows(self) -> list[Row]:
@@ -245,7 +258,7 @@ class ClippingOptimizer(Optimizer):
 
     def state_dict(self) -> dict[str, Any]:
         """torch's, with the histories and the skip counts as one string in the first group."""
-        if not self._policy.measures:
+        if not (self._policy.measures and self.param_groups):
             return super().state_dict()
 
         def add(_: Optimizer, state: dict[str, Any]) -> None:

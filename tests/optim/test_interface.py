@@ -127,6 +127,16 @@ def test_a_late_parameter_has_its_own_count_and_a_frozen_one_no_state():
     assert frozen not in pair[0].state
 
 
+def test_the_groups_can_be_cleared_and_filled_again():
+    optimizer = ours(max_norm=1.0)
+    keys = set(optimizer.param_groups.pop())
+    optimizer.step()
+    assert optimizer.state_dict() == {"state": {}, "param_groups": []}
+    optimizer.add_param_group({"params": weights()})
+    assert set(optimizer.param_groups[0]) == keys
+    assert_close(train(optimizer, range(2)), train(theirs(), range(2), clip=1.0))
+
+
 def test_max_norm_can_be_assigned_between_steps():
     mine, base, limit = ours(), theirs(), torch.tensor(2.0)
     for step, value in enumerate([None, 1.0, limit, limit, None]):
@@ -179,6 +189,15 @@ def test_a_spike_is_skipped_and_too_many_name_the_parameter():
     with pytest.raises(RuntimeError, match=r"max_skips=1.*not finite: head\."):
         optimizer.step()
     assert_same((held(optimizer), optimizer.state_dict()["state"]), before)
+
+
+def test_each_long_run_of_skips_warns_once():
+    optimizer = ours(max_norm=1.0)
+    with pytest.warns(RuntimeWarning, match="50 steps in a row") as caught:
+        for size in ([1.0] + [nan] * 52) * 2:
+            fill(optimizer, 0, size)
+            optimizer.step()
+    assert len(caught) == 2
 
 
 @pytest.mark.parametrize("name", NAMES)
