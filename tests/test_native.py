@@ -24,9 +24,8 @@ def test_every_instruction_set_under_asan_and_ubsan(tmp_path):
     emulate = X86 and cpu.active_isa() != "avx512"
     build(tmp_path, f"-DCMAKE_CXX_FLAGS={flags}", f"-DFASTCLIP_EMULATE_AVX512={emulate}")
     output = {check: run(tmp_path / check) for check in CHECKS}
-    assert output["clip_check"].count("agrees") == (
-        3 if X86 and cpu.active_isa() != "generic" else 1
-    )
+    for check in ("clip_check", "update_check"):
+        assert output[check].count("agrees") == (3 if X86 and cpu.active_isa() != "generic" else 1)
 
 
 @pytest.mark.skipif(not X86 or platform.system() != "Linux", reason="reads x86 ELF objects")
@@ -56,4 +55,4 @@ def test_the_portable_kernels_on_aarch64(tmp_path):
         check: run("qemu-aarch64", "-L", "/usr/aarch64-linux-gnu", tmp_path / check)
         for check in CHECKS
     }
-    assert output["clip_check"] == "isa 0 agrees\n"
+    assert output["clip_check"] == output["update_check"] == "isa 0 agrees\n"
