@@ -98,6 +98,8 @@ struct Stepper {
 
   static __device__ __forceinline__ Element<F> advanced(Element<F> x, F copy, const Pace<F>& pace) {
     if (kMaster && value_of(round_to<W>(copy)) == x.weight) x.weight = copy;
+    // A float64 pace would take 24 registers, so this makes each element read it afresh.
+    if (sizeof(F) == 8) asm volatile("" ::: "memory");
     advance<kAdam, Math>(x, pace);
     return x;
   }
