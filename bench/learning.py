@@ -3,16 +3,18 @@
 python bench/learning.py train runs [NAME ...]   # trains what is unfinished, resuming if it can
 python bench/learning.py report runs             # prints the tables, and draws the figures
 python bench/learning.py updates                 # times one update of each method
+python bench/learning.py ranks                   # steps a second, on one rank and on two
 """
 
 import argparse
-import copy
 import csv
 import statistics
 import subprocess
 import sys
+import tempfile
 import time
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -21,59 +23,84 @@ from matplotlib.figure import Figure
 from numpy.typing import NDArray
 
 ROOT = Path(__file__).resolve().parents[1]
+EXAMPLE = ROOT / "examples/train_policy.py"
 sys.path.insert(0, str(ROOT / "examples"))
 
 from policy import checkpoint  # noqa: E402
-from policy.methods import METHODS  # noqa: E402
+from policy.environments import Environments  # noqa: E402
 from policy.rollout import collect  # noqa: E402
-from policy.settings import Settings  # noqa: E402
+from policy.settings import Settings, parse  # noqa: E402
 from policy.trainer import Trainer  # noqa: E402
 
-LABELS = {
-    "rat": "RAT",
-    "ppo": "PPO",
-    "fvp": "Conjugate gradients",
-    "kfac": "K-FAC",
-    "ekfac": "EKFAC",
-    "diag": "Diagonal Fisher",
+METHODS_SHOWN = {
+    "rat": ("RAT", ""),
+    "none": ("RAT, no memory", "--memory=none"),
+    "kaczmarz": ("RAT, Kaczmarz memory", "--memory=kaczmarz"),
+    "shared-rat": ("Shared RAT", "--shared"),
+    "ppo": ("PPO", "--algo=ppo"),
+    "shared-ppo": ("Shared PPO", "--algo=ppo --shared"),
+    "fvp": ("Conjugate gradients", "--algo=fvp"),
+    "kfac": ("K-FAC", "--algo=kfac"),
+    "ekfac": ("EKFAC", "--algo=ekfac"),
+    "diag": ("Diagonal Fisher", "--algo=diag"),
 }
-# One thread a run makes its CPU time what its wall time would be on an idle core.
+MEMORIES = ("rat", "none", "kaczmarz")
+BREAKOUT = "MinAtar/Breakout-v1"
+MILLION = 1_000_000
+
+
+class Run(NamedTuple):
+    method: str
+    seed: int = 0
+    env: str = "HalfCheetah-v5"
+    steps: int = MILLION
+
+    def flags(self) -> list[str]:
+        # One thread a run makes its CPU time what its wall time would be on an idle core.
+        given = f"--published --threads=1 --env={self.env} --seed={self.seed} --steps={self.steps}"
+        return f"{given} {METHODS_SHOWN[self.method][1]}".split()
+
+
 RUNS = {
-    **{f"{algo}-0": Settings(algo=algo, threads=1) for algo in LABELS if algo != "rat"},
-    "cartpole": Settings(env="CartPole-v1", steps=200_000, threads=1),
-    "ppo-1": Settings(algo="ppo", seed=1, threads=1),
-    "ppo-2": Settings(algo="ppo", seed=2, threads=1),
-    "rat-1": Settings(seed=1, threads=1),
-    "rat-2": Settings(seed=2, threads=2),
-    "rat-10m": Settings(steps=10_000_000, threads=1),  # whose first million steps are rat-0
+    "ant": Run("shared-rat", env="Ant-v5", steps=10 * MILLION),
+    **{f"{method}-0": Run(method) for method in METHODS_SHOWN},
+    "shared-rat-0": Run("shared-rat", steps=10 * MILLION),
+    **{f"{method}-{seed}": Run(method, seed) for method in (*MEMORIES, "ppo") for seed in (1, 2)},
+    **{f"breakout-{method}": Run(method, env=BREAKOUT) for method in ("rat", "ppo")},
 }
-SHOWN = {"rat-0": Settings(threads=1), **RUNS}
 
 Curve = dict[str, NDArray[np.float64]]
 
 
 def train(directory: Path, names: list[str]) -> None:
     for name in names or RUNS:
-        command = [sys.executable, str(ROOT / "examples/train_policy.py")]
-        for key in ("env", "algo", "steps", "seed", "threads"):
-            command.append(f"--{key}={getattr(RUNS[name], key)}")
-        if (directory / name / checkpoint.NAME).exists():
-            command.append("--resume")
-        subprocess.run([*command, f"--out={directory / name}"], check=True)
+        resume = ["--resume"] if (directory / name / checkpoint.NAME).exists() else []
+        flags = [*RUNS[name].flags(), *resume, f"--out={directory / name}"]
+        subprocess.run([sys.executable, EXAMPLE, *flags], check=True)
 
 
-def read(directory: Path) -> dict[str, Curve]:
-    curves = {}
-    for name, settings in SHOWN.items():
-        path = directory / ("rat-10m" if name == "rat-0" else name) / "progress.csv"
-        if path.exists():
-            with path.open() as file:
-                rows = [row for row in csv.DictReader(file) if int(row["step"]) <= settings.steps]
-            curves[name] = {key: np.array([float(row[key]) for row in rows]) for key in rows[0]}
-    return curves
+def read(directory: Path) -> Curve:
+    with (directory / "progress.csv").open() as file:
+        rows = list(csv.DictReader(file))
+    return {key: np.array([float(row[key]) for row in rows]) for key in rows[0]}
 
 
-def draw(axes: Axes, curve: Curve, x: str, algo: str, labelled: bool = True) -> None:
+def until(curve: Curve, steps: int) -> Curve:
+    """Up to the first rollout that reaches ``steps``."""
+    count = np.searchsorted(curve["step"], steps) + 1
+    return {key: column[:count] for key, column in curve.items()}
+
+
+def random_return(env: str, episodes: int = 1000) -> float:
+    envs, returns = Environments(env, 1, 0), list[float]()
+    envs.action_space.seed(0)
+    while len(returns) < episodes:
+        if envs.step(np.array([envs.action_space.sample()])).ended[0]:
+            returns.append(envs.finished[-1])
+    return statistics.fmean(returns)
+
+
+def draw(axes: Axes, curve: Curve, x: str, run: Run) -> None:
     # The mean moves only when episodes end, which on HalfCheetah is every fourth rollout.
     moved = np.diff(curve["mean_return"], prepend=np.nan) != 0
     moved[-1] = True
@@ -81,73 +108,98 @@ def draw(axes: Axes, curve: Curve, x: str, algo: str, labelled: bool = True) -> 
     axes.plot(
         curve[x][moved] / unit,
         curve["mean_return"][moved],
-        color=f"C{list(LABELS).index(algo)}",
-        label=LABELS[algo] if labelled else None,
+        color=f"C{list(METHODS_SHOWN).index(run.method)}",
+        label=METHODS_SHOWN[run.method][0] if run.seed == 0 else None,
         linewidth=1.3,
     )
-    axes.set(xlabel=text, ylabel="mean return")
+    axes.set(xlabel=text, ylabel="mean return", title=run.env)
     axes.grid(alpha=0.3)
 
 
 def report(directory: Path, images: Path) -> None:
-    if not (curves := read(directory)):
+    curves = {n: read(directory / n) for n in RUNS if (directory / n / "progress.csv").exists()}
+    if not curves:
         sys.exit(f"{directory} holds no runs; start with `learning.py train {directory}`")
-    print("| Run | Steps | Return | Best | Steps to 1,500 | CPU s | Wall s | CPU ms an update |")
-    print("|---" * 8 + "|")
-    for name, curve in curves.items():
-        passed = curve["step"][curve["mean_return"] >= 1500]
-        print(
-            f"| {name} | {curve['step'][-1]:,.0f} | {curve['mean_return'][-1]:,.0f} "
-            f"| {np.nanmax(curve['mean_return']):,.0f} "
-            f"| {f'{passed[0]:,.0f}' if len(passed) else '-'} "
-            f"| {curve['cpu_s'][-1]:,.0f} | {curve['wall_s'][-1]:,.0f} "
-            f"| {np.median(curve['update_cpu_ms']):.1f} |"
-        )
+    print("| Run | Steps | Return | Best | Steps to 1,500 | CPU minutes | CPU ms an update |")
+    print("|---" * 7 + "|")
+    for name, whole in curves.items():
+        for curve in (until(whole, steps) for steps in sorted({MILLION, RUNS[name].steps})):
+            passed = curve["step"][curve["mean_return"] >= 1500]
+            print(
+                f"| {name} | {curve['step'][-1]:,.0f} | {curve['mean_return'][-1]:,.1f} "
+                f"| {np.nanmax(curve['mean_return']):,.1f} "
+                f"| {f'{passed[0]:,.0f}' if len(passed) else '-'} "
+                f"| {curve['cpu_s'][-1] / 60:.1f} | {np.median(curve['update_cpu_ms']):.1f} |"
+            )
 
-    comparison, singles = (Figure(figsize=(10, 3.8), layout="constrained") for _ in range(2))
-    by_step, by_time = comparison.subplots(1, 2, sharey=True)
-    alone = dict(zip(("rat-10m", "cartpole"), singles.subplots(1, 2), strict=True))
+    comparison, singles = (Figure(figsize=(12, 3.8), layout="constrained") for _ in range(2))
+    by_step, by_time, memories = comparison.subplots(1, 3, sharey=True)
+    alone = dict(zip(("HalfCheetah-v5", "Ant-v5", BREAKOUT), singles.subplots(1, 3), strict=True))
     for name, curve in curves.items():
-        settings = SHOWN[name]
-        if name in alone:
-            draw(alone[name], curve, "step", settings.algo)
-            alone[name].set_title(f"RAT on {settings.env}")
-            continue
-        draw(by_step, curve, "step", settings.algo, labelled=settings.seed == 0)
-        if settings.threads == 1:
-            draw(by_time, curve, "cpu_s", settings.algo)
-    by_step.legend()
-    comparison.suptitle("HalfCheetah-v5, one line a seed")
+        run = RUNS[name]
+        if run.steps > MILLION or run.env == BREAKOUT:
+            draw(alone[run.env], curve, "step", run)
+        if run.env == "HalfCheetah-v5" and run.method in MEMORIES:
+            draw(memories, curve, "step", run)
+        if run.env == "HalfCheetah-v5" and run.method not in MEMORIES[1:] and run.seed == 0:
+            draw(by_step, until(curve, MILLION), "step", run)
+            draw(by_time, until(curve, MILLION), "cpu_s", run)
+    if alone[BREAKOUT].lines:
+        chance = random_return(BREAKOUT)
+        print(f"\nA random policy gets {chance:.2f} on {BREAKOUT}.")
+        alone[BREAKOUT].axhline(chance, color="black", linestyle=":", label="Random")
+    for axes in (by_step, memories, *alone.values()):
+        if axes.lines:
+            axes.legend(fontsize="small")
     images.mkdir(parents=True, exist_ok=True)
     comparison.savefig(images / "learning-methods.png", dpi=90)
     singles.savefig(images / "learning-rat.png", dpi=90)
 
 
 def time_updates(rounds: int) -> None:
-    """Alternate the methods on the same minibatches of a real rollout."""
-    settings = Settings()
-    trainer = Trainer(settings)
-    trainer.iterate()  # so that the observations are normalised
-    batch = collect(trainer.envs, trainer.actor, trainer.critic, trainer.moments, settings)
-    methods = {a: METHODS[a](copy.deepcopy(trainer.actor), Settings(algo=a)) for a in LABELS}
-    times: dict[str, list[float]] = {algo: [] for algo in LABELS}
+    """Alternate the methods, each on minibatches of a real rollout of its own."""
+    cases = {}
+    for name in METHODS_SHOWN:
+        with tempfile.TemporaryDirectory() as out:
+            settings, _, _ = parse([*Run(name).flags(), "--threads=0", f"--out={out}"])
+        trainer = Trainer(settings)
+        trainer.iterate()  # so that the observations are normalised
+        batch = collect(trainer.envs, trainer.actor, trainer.critic, trainer.moments, settings)
+        weights = {key: each.clone() for key, each in trainer.method.network.state_dict().items()}
+        cases[name] = trainer.method, batch, weights
+    times: dict[str, list[float]] = {name: [] for name in cases}
     size = settings.batch_size // settings.minibatches
     for _ in range(1 + rounds):
-        # A round spans one refresh of K-FAC, so that its cost is counted.
-        draws = (torch.randperm(settings.batch_size)[:size] for _ in range(settings.refresh))
-        minibatches = [batch.take(indices) for indices in draws]
-        for algo, method in methods.items():
-            method.actor.load_state_dict(trainer.actor.state_dict())
+        for name, (method, batch, weights) in cases.items():
+            # A round spans one refresh of K-FAC, so that its cost is counted.
+            draws = (torch.randperm(settings.batch_size)[:size] for _ in range(settings.refresh))
+            minibatches = [batch.take(indices) for indices in draws]
+            method.network.load_state_dict(weights)
             start = time.perf_counter()
             for minibatch in minibatches:
                 method.update(minibatch)
-            times[algo].append(1000 * (time.perf_counter() - start) / len(minibatches))
+            times[name].append(1000 * (time.perf_counter() - start) / len(minibatches))
     print(f"{torch.get_num_threads()} threads, {size} samples, {rounds} rounds")
     print("| Method | ms an update | Range | Times RAT's |\n|---|---|---|---|")
-    for algo, (_, *warm) in times.items():
+    for name, (_, *warm) in times.items():
         median, rat = statistics.median(warm), statistics.median(times["rat"][1:])
         spread = f"{min(warm):.1f} to {max(warm):.1f}"
-        print(f"| {LABELS[algo]} | {median:.1f} | {spread} | {median / rat:.2f} |")
+        print(f"| {METHODS_SHOWN[name][0]} | {median:.1f} | {spread} | {median / rat:.2f} |")
+
+
+def time_ranks(rounds: int, rollouts: int = 8) -> None:
+    """Alternate short runs of RAT on one rank and on two. The first rollout is not counted."""
+    rates: dict[int, list[float]] = {1: [], 2: []}
+    for count in [*rates] * rounds:
+        launch = ["-m", "torch.distributed.run", "--standalone", f"--nproc-per-node={count}"]
+        flags = Run("rat", steps=rollouts * count * Settings().batch_size).flags()
+        with tempfile.TemporaryDirectory() as out:
+            command = [sys.executable, *launch[: 4 * (count > 1)], EXAMPLE, *flags, f"--out={out}"]
+            subprocess.run(command, check=True)
+            curve = read(Path(out))
+        rates[count].append(np.ptp(curve["step"]) / np.ptp(curve["wall_s"]))
+    one, two = map(statistics.median, rates.values())
+    print(f"Steps a second: {one:,.0f} on one rank, {two:,.0f} on two, {two / one:.2f} times")
 
 
 def main() -> None:
@@ -161,6 +213,7 @@ def main() -> None:
     reporting.add_argument("directory", type=Path)
     reporting.add_argument("--images", type=Path, default=ROOT / "docs/images")
     commands.add_parser("updates").add_argument("--rounds", type=int, default=7)
+    commands.add_parser("ranks").add_argument("--rounds", type=int, default=3)
     arguments = parser.parse_args()
     if arguments.command == "train":
         if unknown := set(arguments.names) - set(RUNS):
@@ -171,7 +224,7 @@ def main() -> None:
     elif arguments.rounds < 1:
         parser.error("--rounds must be at least 1")
     else:
-        time_updates(arguments.rounds)
+        (time_updates if arguments.command == "updates" else time_ranks)(arguments.rounds)
 
 
 if __name__ == "__main__":

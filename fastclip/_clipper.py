@@ -25,6 +25,7 @@ from fastclip._skips import Named, at_fault
 from fastclip._stepping import Handover, lends_to, shadowing
 from fastclip._thresholds import History
 from fastclip._wrappers import Held, is_optimizer
+from fastclip.optim import RAT
 
 if TYPE_CHECKING:
     from torch.distributed import ProcessGroup
@@ -95,6 +96,11 @@ class Clipper:
         self._last: ClipResult | None = None
         if len({id(held.inner) for held in self._held}) < len(self._held):
             raise ValueError("`target` lists an optimizer twice")
+        if any(isinstance(held.inner, RAT) and held.inner._changes_gradient for held in self._held):
+            raise ValueError(
+                'under `replica_group` or memory="kaczmarz", RAT forms its gradient inside its '
+                "step, too late for a Clipper: give the options to RAT itself"
+            )
 
         if self._scaler is not None:
             self._optimizers("`scaler`")

@@ -55,7 +55,7 @@ def flat_grads(parameters: Tensor | Iterable[Tensor]) -> Tensor:
         with zeros where ``grad`` is ``None``.
 
     Example:
-        >>> previous = fastclip.flat_grads(model.parameters())
+        >>> gradient = fastclip.flat_grads(model.parameters())
     """
     trainable = _trainable(parameters)
     if not trainable:

@@ -1,23 +1,61 @@
-"""A run's state on disk."""
+"""A run's state on disk: a file of `torch.save`, which is a zip, with a digest as its comment."""
 
+import hashlib
+import io
+import zipfile
 from pathlib import Path
 from typing import Any
 
 import torch
 
+from policy.errors import writing
+
 NAME = "checkpoint.pt"
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+DIGEST_BYTES = 64
+
+
+def digest(data: bytes) -> bytes:
+    return hashlib.sha256(data).hexdigest().encode()
 
 
 def save(directory: Path, state: dict[str, Any]) -> None:
+    buffer = io.BytesIO()
+    torch.save({**state, "format_version": FORMAT_VERSION}, buffer)
+    # A zip ends with the length of its comment, and then the comment.
+    data = buffer.getvalue()[:-2] + DIGEST_BYTES.to_bytes(2, "little")
     # Renamed into place, so that a run killed while saving keeps its last checkpoint.
     partial = directory / f"{NAME}.partial"
-    torch.save({"format_version": FORMAT_VERSION, **state}, partial)
-    partial.replace(directory / NAME)
+    with writing(directory / NAME):
+        partial.write_bytes(data + digest(data))
+        partial.replace(directory / NAME)
 
 
 def load(directory: Path) -> dict[str, Any]:
-    state = torch.load(directory / NAME, map_location="cpu", weights_only=True)
-    if not isinstance(state, dict) or state.get("format_version") != FORMAT_VERSION:
-        raise ValueError(f"it is not a checkpoint of format {FORMAT_VERSION}")
+    data = (directory / NAME).read_bytes()
+    if zipfile.ZipFile(io.BytesIO(data)).testzip():  # the only check that format 1 allows
+        raise ValueError("it is damaged")
+    state = torch.load(io.BytesIO(data), map_location="cpu", weights_only=True)
+    if not isinstance(state, dict) or state.get("format_version") not in (1, FORMAT_VERSION):
+        raise ValueError(f"it is not a checkpoint of format 1 or {FORMAT_VERSION}")
+    if state["format_version"] == 1:
+        return from_format_1(state)
+    if data[-DIGEST_BYTES:] != digest(data[:-DIGEST_BYTES]):
+        raise ValueError("it is damaged, or has been edited")
     return state
+
+
+def from_format_1(state: dict[str, Any]) -> dict[str, Any]:
+    """It had one rank and no CNN, and kept RAT's memory as a vector beside the optimizer."""
+    settings, method = state["settings"], state["method"]
+    settings["memory"] = "gradient" if settings.pop("kaczmarz") else "none"
+    settings |= dict.fromkeys(("shared", "state_std", "tensorboard"), False)
+    settings |= dict.fromkeys(("evaluate", "episodes", "momentum"), 0)
+    settings |= {"flatten": True, "actions": "clip", "max_observation": 10.0}
+    if settings["algo"] == "rat" and (previous := method.pop("previous")) is not None:
+        weights = list(state["actor"].values())
+        parts = previous.split([weight.numel() for weight in weights])
+        method["optimizer"]["state"] = {
+            i: {"applied_gradient": part.view_as(weights[i])} for i, part in enumerate(parts)
+        }
+    return {**state, "other_ranks": []}

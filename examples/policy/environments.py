@@ -12,7 +12,11 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from policy.settings import UsageError
+from policy import ranks
+from policy.errors import UsageError
+from policy.settings import Settings
+
+DEFAULTS = Settings()
 
 
 class Transition(NamedTuple):
@@ -22,16 +26,35 @@ class Transition(NamedTuple):
     ended: NDArray[np.bool_]  # terminated, or cut short by a time limit
 
 
-def make(name: str) -> gym.Env[Any, Any]:
+def make(name: str, settings: Settings) -> gym.Env[Any, Any]:
+    """The task, with observations that are vectors or images."""
     try:
+        if name.startswith("MinAtar/") and name not in gym.registry:
+            importlib.import_module("minatar.gym").register_envs()
         env = gym.make(name, disable_env_checker=True)
     except (gym.error.Error, ImportError) as error:
         raise UsageError(f"--env {name}: {error}") from None
-    if not isinstance(env.action_space, gym.spaces.Box | gym.spaces.Discrete):
-        raise UsageError(f"--env {name} has actions {env.action_space}, not Box or Discrete")
-    space = env.observation_space
-    is_vector = isinstance(space, gym.spaces.Box) and len(space.shape) == 1
-    return env if is_vector else gym.wrappers.FlattenObservation(env)
+    actions, space = env.action_space, env.observation_space
+    if not isinstance(actions, gym.spaces.Box | gym.spaces.Discrete):
+        raise UsageError(f"--env {name} has actions {actions}, not Box or Discrete")
+    is_unbounded = isinstance(actions, gym.spaces.Box) and not actions.is_bounded()
+    if is_unbounded and settings.actions == "tanh":
+        raise UsageError(f"--actions tanh needs bounds, which the actions of {name} lack")
+    if isinstance(space, gym.spaces.Box) and len(space.shape) == 1:
+        return env
+    if not settings.flatten:
+        if is_image(space):
+            return env
+        parts = space.values() if isinstance(space, gym.spaces.Dict) else ()
+        if any(map(is_image, space if isinstance(space, gym.spaces.Tuple) else parts)):
+            raise UsageError(f"--env {name} has images among other observations: add --flatten")
+    return gym.wrappers.FlattenObservation(env)
+
+
+def is_image(space: gym.Space[Any]) -> bool:
+    if not isinstance(space, gym.spaces.Box):
+        return False
+    return len(space.shape) > 2 or (len(space.shape) == 2 and space.dtype in (np.uint8, np.bool_))
 
 
 class Environments:
@@ -41,26 +64,30 @@ class Environments:
     its actions are kept: playing them again restores any deterministic task exactly.
     """
 
-    def __init__(self, name: str, count: int, seed: int) -> None:
+    def __init__(self, name: str, count: int, seed: int, settings: Settings = DEFAULTS) -> None:
         if importlib.util.find_spec("mujoco"):
             # MuJoCo would print each warning once a copy, and log it to the working directory.
             importlib.import_module("mujoco").set_mju_user_warning(warnings.warn)
-        self.envs = [make(name) for _ in range(count)]
+        self.squashes = settings.actions == "tanh"
+        self.envs = [make(name, settings) for _ in range(count)]
         self.action_space = self.envs[0].action_space
-        size = gym.spaces.flatdim(self.envs[0].observation_space)
-        self.observations = np.zeros((count, size), np.float32)
-        self.rng = np.random.default_rng(seed)
+        self.observation_space = self.envs[0].observation_space
+        self.observations = np.zeros((count, *self.observation_space.shape), np.float32)
+        self.rng = np.random.default_rng([seed, ranks.rank()])
         self.seeds = [0] * count
         self.actions: list[list[Any]] = [[] for _ in range(count)]
         self.returns = [0.0] * count
-        self.finished: collections.deque[float] = collections.deque(maxlen=count)
+        self.finished: collections.deque[float] = collections.deque(
+            maxlen=settings.episodes or count
+        )
         for i in range(count):
             self.reset(i)
 
     @property
     def mean_return(self) -> float:
-        """Over the latest episodes, as many as there are environments; NaN before the first."""
-        return statistics.fmean(self.finished) if self.finished else math.nan
+        """Over the latest episodes of every rank; NaN before the first."""
+        returns = [each for finished in ranks.gather(self.finished) for each in finished]
+        return statistics.fmean(returns) if returns else math.nan
 
     def reset(self, i: int, seed: int | None = None) -> None:
         self.seeds[i] = int(self.rng.integers(2**31)) if seed is None else seed
@@ -70,8 +97,10 @@ class Environments:
     def step(self, actions: NDArray[Any]) -> Transition:
         """Take one action in each copy, and reset those whose episode ends."""
         if isinstance(space := self.action_space, gym.spaces.Box):
-            actions = actions.reshape(-1, *space.shape).clip(space.low, space.high)
-            actions = actions.astype(space.dtype)
+            actions = actions.reshape(-1, *space.shape)
+            if self.squashes:
+                actions = space.low + (space.high - space.low) * (1 + np.tanh(actions)) / 2
+            actions = actions.clip(space.low, space.high).astype(space.dtype)
         elif isinstance(space, gym.spaces.Discrete):
             actions = actions + space.start
         reached, reward, terminated, truncated = zip(

@@ -1,16 +1,16 @@
 """The six ways to update the actor. They differ in what `backward` leaves in `.grad`."""
 
 import abc
-import math
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.distributions import Categorical, Distribution, Independent, Normal, kl_divergence
 
 import fastclip
 from fastclip import natural
-from policy.networks import Actor
+from policy import ranks
+from policy.networks import Actor, Critic
 from policy.rollout import Batch
 from policy.settings import Settings
 
@@ -18,14 +18,17 @@ Optimizer = fastclip.optim.SGD | fastclip.optim.Adam
 
 
 class Method(abc.ABC):
-    def __init__(self, actor: Actor, settings: Settings) -> None:
-        self.actor, self.settings = actor, settings
-        self.parameters: list[Tensor] = list(actor.parameters())
-        self.optimizer = self.make_optimizer()
+    """With a ``critic``, whose trunk is the actor's, it updates both."""
 
-    def make_optimizer(self) -> Optimizer:
-        settings = self.settings
-        return fastclip.optim.SGD(self.parameters, settings.lr, max_norm=limit(settings.max_norm))
+    def __init__(self, actor: Actor, settings: Settings, critic: Critic | None = None) -> None:
+        self.actor, self.settings, self.critic = actor, settings, critic
+        self.network = actor if critic is None else nn.ModuleList([actor, critic])
+        self.parameters: list[Tensor] = list(self.network.parameters())
+        self.optimizer = self.make_optimizer(limit(settings.max_norm))
+
+    def make_optimizer(self, max_norm: float | Tensor) -> Optimizer:
+        lr, momentum = self.settings.lr, self.settings.momentum
+        return fastclip.optim.SGD(self.parameters, lr, momentum, max_norm=max_norm)
 
     @abc.abstractmethod
     def backward(self, batch: Batch) -> None: ...
@@ -34,13 +37,15 @@ class Method(abc.ABC):
         """Step unless the gradient is not finite, and return its norm before it was clipped."""
         self.optimizer.zero_grad()
         self.backward(batch)
+        if not isinstance(self.optimizer, fastclip.optim.RAT):  # which does this itself
+            ranks.average_grads(self.parameters)
         self.optimizer.step()
         assert self.optimizer.last_clip is not None
         return float(self.optimizer.last_clip.total_norm)
 
     def weigh(self, batch: Batch, log_probs: Tensor) -> tuple[Tensor, Tensor]:
         """The clamped importance ratios, and the normalised advantages."""
-        ratio = (log_probs.detach() - batch.log_probs).exp()
+        ratio = (log_probs - batch.log_probs).exp()
         ratio = ratio.clamp(self.settings.min_ratio, self.settings.max_ratio)
         advantages = batch.advantages - batch.advantages.mean()
         measured = {
@@ -48,8 +53,15 @@ class Method(abc.ABC):
             "objective": ratio * advantages,
             "ratio": ratio.mean() * advantages,
         }[self.settings.normalize]
-        scale = measured.square().mean().sqrt()
+        scale = measured.detach().square().mean().sqrt()
         return ratio, advantages / (scale + 1e-8)
+
+    def outputs(self, observations: Tensor, actions: Tensor) -> tuple[Tensor, Tensor]:
+        """The log-probabilities and the values, from one pass through a shared trunk."""
+        assert self.critic is not None
+        features = self.actor.trunk(observations)
+        log_probs = self.actor.from_features(features).log_prob(actions)
+        return log_probs, self.critic.from_features(features)
 
     def add_entropy_bonus(self, batch: Batch) -> None:
         if self.settings.entropy:
@@ -71,37 +83,47 @@ class Method(abc.ABC):
 class RAT(Method):
     """Transforms the advantages so that the plain policy gradient of them is the natural one."""
 
-    previous: Tensor | None = None
+    optimizer: fastclip.optim.RAT
+
+    def make_optimizer(self, max_norm: float | Tensor) -> Optimizer:
+        memory: Any = None if self.settings.memory == "none" else self.settings.memory
+        return fastclip.optim.RAT(
+            self.parameters,
+            self.settings.lr,
+            damping=self.settings.damping,
+            max_norm=max_norm,
+            memory=memory,
+            replica_group=ranks.group(),
+        )
 
     def backward(self, batch: Batch) -> None:
-        jac = self.jacobian(batch)
-        ratio, advantages = self.weigh(batch, jac.output)
-        x = fastclip.rat.solve(
-            jac, advantages, ratio=ratio, damping=self.settings.damping, previous=self.previous
-        )
-        jac.backward(-ratio * x / len(x))
+        if self.critic is None:
+            jac = self.jacobian(batch)
+            ratio, advantages = self.weigh(batch, jac.output)
+            self.optimizer.backward(jac, advantages, ratio=ratio)
+        else:
+            self.shared_loss(batch).backward()
         self.add_entropy_bonus(batch)
-        if self.settings.kaczmarz:
-            self.gradient = fastclip.flat_grads(self.parameters)
 
-    def update(self, batch: Batch) -> float:
-        norm = super().update(batch)
-        if self.settings.kaczmarz and math.isfinite(norm):
-            self.previous = self.gradient.mul_(min(self.settings.max_norm / (norm + 1e-6), 1))
-        return norm
+    def shared_loss(self, batch: Batch) -> Tensor:
+        def likelihood(observation: Tensor, action: Tensor, noise: Tensor) -> Tensor:
+            """Of the action, and of a value that is drawn from around the critic's."""
+            log_prob, value = self.outputs(observation, action)
+            return log_prob - (value - (value + noise).detach()).square()
 
-    def state_dict(self) -> dict[str, Any]:
-        return {**super().state_dict(), "previous": self.previous}
-
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        super().load_state_dict(state)
-        self.previous = state["previous"]
+        samples = batch.observations, batch.actions, torch.randn_like(batch.targets)
+        jac = fastclip.per_sample.jacobian(likelihood, self.network, *samples)
+        log_probs, values = self.outputs(batch.observations, batch.actions)
+        ratio, advantages = self.weigh(batch, log_probs)
+        columns = torch.stack([advantages, torch.ones_like(advantages)], 1)
+        x, u = self.optimizer.solve(jac, columns, ratio=ratio.detach()).unbind(1)
+        return (-ratio * x).mean() + (u * (values - batch.targets).square()).mean()
 
 
 class Preconditioned(Method):
     """Diagonal Fisher, K-FAC or EKFAC, all of which are estimated from H."""
 
-    def __init__(self, actor: Actor, settings: Settings) -> None:
+    def __init__(self, actor: Actor, settings: Settings, critic: None = None) -> None:
         super().__init__(actor, settings)
         self.fisher: natural.Preconditioner
         if settings.algo == "diag":
@@ -138,7 +160,7 @@ class FisherVectorProducts(Method):
         settings = self.settings
         policy = self.actor(batch.observations)
         log_probs = policy.log_prob(batch.actions)
-        ratio, advantages = self.weigh(batch, log_probs)
+        ratio, advantages = self.weigh(batch, log_probs.detach())
         (-ratio * advantages * log_probs).mean().backward(retain_graph=True)
         self.add_entropy_bonus(batch)
         fisher = natural.ConjugateGradient(
@@ -158,16 +180,20 @@ class FisherVectorProducts(Method):
 class PPO(Method):
     """The clipped surrogate objective, with Adam."""
 
-    def make_optimizer(self) -> Optimizer:
-        max_norm = limit(self.settings.max_norm)
+    def make_optimizer(self, max_norm: float | Tensor) -> Optimizer:
         return fastclip.optim.Adam(self.parameters, self.settings.ppo_lr, max_norm=max_norm)
 
     def backward(self, batch: Batch) -> None:
-        log_probs = self.actor.log_prob(batch.observations, batch.actions)
+        value_loss: Tensor | float = 0.0
+        if self.critic is None:
+            log_probs = self.actor.log_prob(batch.observations, batch.actions)
+        else:
+            log_probs, values = self.outputs(batch.observations, batch.actions)
+            value_loss = (values - batch.targets).square().mean()
         _, advantages = self.weigh(batch, log_probs)
         ratio = (log_probs - batch.log_probs).exp()
         clipped = ratio.clamp(1 - self.settings.ppo_clip, 1 + self.settings.ppo_clip)
-        (-torch.minimum(ratio * advantages, clipped * advantages).mean()).backward()
+        (value_loss - torch.minimum(ratio * advantages, clipped * advantages).mean()).backward()
         self.add_entropy_bonus(batch)
 
 

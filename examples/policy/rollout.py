@@ -1,5 +1,6 @@
 """Collecting experience, and estimating its advantages."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
@@ -43,16 +44,18 @@ def gae(
     return advantages
 
 
+def normalizer(moments: Moments, settings: Settings) -> Callable[[Tensor], Tensor]:
+    """It keeps the statistics as they are now."""
+    mean, std, bound = moments.mean.clone(), moments.std, settings.max_observation
+    return lambda raw: ((raw - mean) / std).clamp_(-bound, bound)
+
+
 @torch.no_grad()
 def collect(
     envs: Environments, actor: Actor, critic: Critic, moments: Moments, settings: Settings
 ) -> Batch:
     """Play ``settings.horizon`` steps in each environment."""
-    mean, std = moments.mean.clone(), moments.std
-
-    def normalize(raw: Tensor) -> Tensor:
-        return ((raw - mean) / std).clamp_(-10, 10)
-
+    normalize = normalizer(moments, settings)
     seen, taken, transitions = [], [], []
     for _ in range(settings.horizon):
         seen.append(torch.tensor(envs.observations, device=settings.device))

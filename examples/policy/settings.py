@@ -1,4 +1,4 @@
-"""The command line. The defaults are the published settings of RAT."""
+"""The command line."""
 
 import argparse
 import dataclasses
@@ -7,11 +7,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from policy import checkpoint
-
-
-class UsageError(Exception):
-    """A mistake on the command line."""
+from policy import checkpoint, ranks
+from policy.errors import UsageError
 
 
 def option(default: Any, text: str, *choices: str, low: float = 0, high: float = math.inf) -> Any:
@@ -29,9 +26,17 @@ class Settings:
     device: str = option("cpu", "where the networks run")
     threads: int = option(0, "CPU threads for torch; 0 leaves its default", high=4096)
     save_every: int = option(10, "rollouts between checkpoints", low=1)
+    evaluate: int = option(0, "episodes to play with the policy in --out, in place of training")
+    tensorboard: bool = option(False, "also write the rows of progress.csv for TensorBoard")
+    episodes: int = option(0, "latest episodes in the mean return; 0 takes --envs", high=10**6)
 
     hidden: int = option(256, "width of the two hidden layers", low=1)
-    envs: int = option(32, "environments stepped together", low=1)
+    shared: bool = option(False, "rat, ppo: one trunk and one optimizer for actor and critic")
+    state_std: bool = option(False, "let the log-std depend on the state")
+    flatten: bool = option(False, "give images to the MLP, and not to a CNN")
+    actions: str = option("clip", "how continuous actions are kept in bounds", "clip", "tanh")
+    max_observation: float = option(10.0, "clamp of the normalised observations")
+    envs: int = option(32, "environments stepped together, on each rank", low=1)
     horizon: int = option(256, "steps of each environment in a rollout", low=1)
     gamma: float = option(0.999, "discount", high=1)
     gae_lambda: float = option(0.95, "decay of the advantage estimate", high=1)
@@ -50,13 +55,14 @@ class Settings:
     damping: float = option(0.1, "added to the Fisher matrix", low=1e-12)
     max_norm: float = option(0.5, "clip of the actor's gradient")
     lr: float = option(0.05, "first and highest rate of the actor's SGD")
+    momentum: float = option(0.0, "diag, fvp, kfac, ekfac: of the actor's SGD", high=1)
     min_lr: float = option(1e-4, "lowest rate of the actor")
     schedule: str = option("kl", "of the actor's rate", "kl", "cosine", "constant")
     target_kl: float = option(0.008, "the kl schedule acts above twice and below half of this")
     critic_lr: float = option(1e-3, "rate of the critic's Adam")
     critic_max_norm: float = option(5.0, "clip of the critic's gradient")
 
-    kaczmarz: bool = option(True, "rat: pass the last clipped gradient as `previous`")
+    memory: str = option("gradient", "rat: of earlier steps", "gradient", "none", "kaczmarz")
     cg_iterations: int = option(10, "fvp: conjugate-gradient steps", low=1)
     rescale: str = option(
         "fisher",
@@ -71,56 +77,93 @@ class Settings:
     ppo_lr: float = option(1e-3, "ppo: first and highest rate of the actor's Adam")
     ppo_clip: float = option(0.2, "ppo: clip range of the ratio")
 
-    def __post_init__(self) -> None:
+    kaczmarz: dataclasses.InitVar[bool] = True  # False is another way to say memory="none"
+
+    def __post_init__(self, kaczmarz: bool) -> None:
+        if not kaczmarz:
+            object.__setattr__(self, "memory", "none")
         for field in dataclasses.fields(self):
             value, (low, high) = getattr(self, field.name), field.metadata["range"]
             if not isinstance(value, str) and not low <= value <= high:
                 raise UsageError(f"{flag(field.name)} must be in [{low}, {high}], not {value}")
         if self.batch_size < 2 * self.minibatches:
             raise UsageError("--envs times --horizon must give each of --minibatches two samples")
+        if self.shared and self.algo not in ("rat", "ppo"):
+            raise UsageError("--shared goes only with --algo rat or ppo")
+        if self.evaluate and ranks.count() > 1:
+            raise UsageError("--evaluate runs without torchrun")
+        if self.momentum and self.algo in ("rat", "ppo"):
+            raise UsageError(f"--algo {self.algo} takes no --momentum")
 
     @property
     def batch_size(self) -> int:
         return self.envs * self.horizon
 
     @property
+    def rollout_steps(self) -> int:
+        return self.batch_size * ranks.count()
+
+    @property
     def total_steps(self) -> int:
-        return math.ceil(self.steps / self.batch_size) * self.batch_size
+        return math.ceil(self.steps / self.rollout_steps) * self.rollout_steps
+
+
+def published(algo: str) -> dict[str, Any]:
+    """Where the settings of RAT's authors differ from the defaults."""
+    kronecker = {"lr": 0.01, "damping": 1e-3, "momentum": 0.9} if algo in ("kfac", "ekfac") else {}
+    return {"actions": "tanh", "max_observation": 5.0, "episodes": 100, **kronecker}
 
 
 # What may differ when a run is resumed.
-FREE = {"steps", "device", "threads", "save_every"}
+FREE = {"steps", "device", "threads", "save_every", "evaluate", "tensorboard"}
 
 
 def flag(name: str) -> str:
     return "--" + name.replace("_", "-")
 
 
-def parse(arguments: Sequence[str] | None) -> tuple[Settings, Path, dict[str, Any] | None]:
-    """The settings, the output directory and, with --resume, the checkpoint in it."""
+def make_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         description="Train a policy with RAT, another natural-gradient method, or PPO.",
         argument_default=argparse.SUPPRESS,
     )
-    parser.add_argument("--out", type=Path, required=True, help="directory for the results")
-    parser.add_argument("--resume", action="store_true", help="continue the run in --out")
+    add = parser.add_argument
+    add("--out", type=Path, required=True, help="directory for the results")
+    add("--resume", action="store_true", help="continue the run in --out")
+    add("--published", action="store_true", help="start from the settings of RAT's authors")
     for field in dataclasses.fields(Settings):
         kind: dict[str, Any] = {"type": field.type, "choices": field.metadata["choices"]}
         if field.type is bool:
             kind = {"action": argparse.BooleanOptionalAction}
-        text = f"{field.metadata['help']} (default: {field.default})"
-        parser.add_argument(flag(field.name), help=text, **kind)
-    given = vars(parser.parse_args(arguments))
+        add(flag(field.name), help=f"{field.metadata['help']} (default: {field.default})", **kind)
+    for name, memory in (("--kaczmarz", "gradient"), ("--no-kaczmarz", "none")):
+        add(name, dest="memory", action="store_const", const=memory, help=f"--memory {memory}")
+    return parser
+
+
+def parse(arguments: Sequence[str] | None) -> tuple[Settings, Path, dict[str, Any] | None]:
+    """The settings, the output directory and, with --resume or --evaluate, its checkpoint."""
+    given = vars(make_parser().parse_args(arguments))
     out = given.pop("out")
-    if not given.pop("resume", False):
-        if (out / checkpoint.NAME).exists():
-            raise UsageError(f"{out} holds a run; add --resume, or choose another --out")
-        return Settings(**given), out, None
-    try:
-        saved = checkpoint.load(out)
-    except Exception as error:  # a damaged file can raise anything
-        raise UsageError(f"cannot resume from {out / checkpoint.NAME}: {error}") from None
-    for name in given.keys() - FREE:
-        if given[name] != (was := saved["settings"][name]):
-            raise UsageError(f"the run in {out} has {flag(name)} {was}, which cannot change")
-    return Settings(**saved["settings"] | given), out, saved
+    saved, start = None, {"target_kl": 0.01} if given.get("shared") else {}
+    if given.pop("resume", False) or given.get("evaluate"):
+        try:
+            saved = checkpoint.load(out)
+            start = {f.name: saved["settings"][f.name] for f in dataclasses.fields(Settings)}
+        except Exception as error:  # a damaged file can raise anything
+            raise unreadable(out, error) from None
+    elif (out / checkpoint.NAME).exists():
+        raise UsageError(f"{out} holds a run; add --resume, or choose another --out")
+    if given.pop("published", False):
+        given = published((start | given).get("algo", Settings.algo)) | given
+    for name in given.keys() - FREE if saved else ():
+        if given[name] != start[name]:
+            raise UsageError(
+                f"the run in {out} has {flag(name)} {start[name]}, which cannot change"
+            )
+    return Settings(**start | given), out, saved
+
+
+def unreadable(out: Path, error: Exception) -> UsageError:
+    cause = f"it lacks {error}" if isinstance(error, KeyError) else error
+    return UsageError(f"cannot resume from {out / checkpoint.NAME}: {cause}")

@@ -11,13 +11,16 @@ import torch
 from torch.distributions import kl_divergence
 
 import fastclip
+from policy import ranks
 from policy.environments import Environments
+from policy.errors import UsageError
 from policy.methods import METHODS, limit
-from policy.networks import Actor, Critic, Moments
+from policy.networks import Actor, Critic, moments_for
 from policy.rollout import Batch, collect
-from policy.settings import Settings, UsageError
+from policy.settings import Settings
 
 PARTS = ("envs", "moments", "actor", "critic", "method", "critic_optimizer")
+OWN_PARTS = ("envs", "method")  # which differ from rank to rank
 
 
 def next_rate(rate: float, highest: float, kl: float, step: int, settings: Settings) -> float:
@@ -45,12 +48,15 @@ class Trainer:
             torch.set_num_threads(settings.threads)
         torch.manual_seed(settings.seed)
         self.settings = settings
-        self.envs = Environments(settings.env, settings.envs, settings.seed)
-        inputs = self.envs.observations.shape[1]
-        self.moments = Moments(inputs).to(settings.device)
-        self.actor = Actor(inputs, settings.hidden, self.envs.action_space).to(settings.device)
-        self.critic = Critic(inputs, settings.hidden).to(settings.device)
-        self.method = METHODS[settings.algo](self.actor, settings)
+        self.envs = Environments(settings.env, settings.envs, settings.seed, settings)
+        space, device, hidden = self.envs.observation_space, settings.device, settings.hidden
+        self.moments = moments_for(space).to(device)
+        self.actor = Actor(space.shape, hidden, self.envs.action_space, settings.state_std)
+        self.actor, self.critic = self.actor.to(device), Critic(space.shape, hidden).to(device)
+        if settings.shared:  # The method then trains the critic too, whose optimizer stays idle.
+            self.critic.trunk = self.actor.trunk
+        shared = self.critic if settings.shared else None
+        self.method = METHODS[settings.algo](self.actor, settings, shared)
         self.critic_optimizer = fastclip.optim.Adam(
             self.critic.parameters(), settings.critic_lr, max_norm=limit(settings.critic_max_norm)
         )
@@ -58,13 +64,14 @@ class Trainer:
 
     @property
     def step(self) -> int:
-        return len(self.history) * self.settings.batch_size
+        return len(self.history) * self.settings.rollout_steps
 
     def iterate(self) -> dict[str, float]:
         """Learn from one rollout, and return its row of progress.csv."""
         settings, optimizer = self.settings, self.method.optimizer
         # A seed a rollout spares the checkpoint the generators of every device.
-        torch.manual_seed(np.random.default_rng([settings.seed, self.step]).integers(2**63))
+        rng = np.random.default_rng([settings.seed, self.step, ranks.rank()])
+        torch.manual_seed(rng.integers(2**63))
         batch = collect(self.envs, self.actor, self.critic, self.moments, settings)
         minibatches = [
             batch.take(indices)
@@ -77,44 +84,54 @@ class Trainer:
         wall, cpu = time.perf_counter(), time.process_time()
         norms = [self.method.update(minibatch) for minibatch in minibatches]
         wall, cpu = time.perf_counter() - wall, time.process_time() - cpu
-        losses = [self.update_critic(minibatch) for minibatch in minibatches]
+        losses = [] if settings.shared else [self.update_critic(each) for each in minibatches]
 
         with torch.no_grad():
             after = self.actor(batch.observations)
+            losses = losses or [self.value_loss(batch)]
+            measures = kl_divergence(before, after), after.entropy(), torch.stack(losses)
+            kl, entropy, loss = ranks.mean(torch.stack([each.mean() for each in measures])).tolist()
         (group,) = optimizer.param_groups
         row = {
-            "step": self.step + settings.batch_size,
+            "step": self.step + settings.rollout_steps,
             "mean_return": self.envs.mean_return,
             "update_ms": 1000 * wall / len(norms),
-            "kl": float(kl_divergence(before, after).mean()),
-            "entropy": float(after.entropy().mean()),
+            "kl": kl,
+            "entropy": entropy,
             "grad_norm": statistics.fmean(norms),
             "lr": group["lr"],
-            "value_loss": statistics.fmean(losses),
+            "value_loss": loss,
             "update_cpu_ms": 1000 * cpu / len(norms),
             "wall_s": time.perf_counter() - self.wall_start,
             "cpu_s": time.process_time() - self.cpu_start,
         }
         self.history.append(row)
-        group["lr"] = next_rate(
-            group["lr"], optimizer.defaults["lr"], row["kl"], self.step, settings
-        )
+        group["lr"] = next_rate(group["lr"], optimizer.defaults["lr"], kl, self.step, settings)
         return row
 
-    def update_critic(self, batch: Batch) -> float:
+    def value_loss(self, batch: Batch) -> torch.Tensor:
+        return torch.nn.functional.mse_loss(self.critic(batch.observations), batch.targets)
+
+    def update_critic(self, batch: Batch) -> torch.Tensor:
         self.critic_optimizer.zero_grad()
-        loss = torch.nn.functional.mse_loss(self.critic(batch.observations), batch.targets)
+        loss = self.value_loss(batch)
         loss.backward()
+        ranks.average_grads(list(self.critic.parameters()))
         self.critic_optimizer.step()
-        return loss.item()
+        return loss.detach()
 
     def state_dict(self) -> dict[str, Any]:
-        parts = {name: getattr(self, name).state_dict() for name in PARTS}
-        return {"settings": dataclasses.asdict(self.settings), "history": self.history, **parts}
+        """Every rank must call this. The first one's result is the whole state."""
+        state = {name: getattr(self, name).state_dict() for name in PARTS}
+        state["other_ranks"] = ranks.gather({name: state[name] for name in OWN_PARTS})[1:]
+        return {"settings": dataclasses.asdict(self.settings), "history": self.history, **state}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
+        by_rank = [{}, *state["other_ranks"]]
+        if len(by_rank) != ranks.count():
+            raise UsageError(f"the saved run needs torchrun --nproc-per-node {len(by_rank)}")
         for name in PARTS:
-            getattr(self, name).load_state_dict(state[name])
+            getattr(self, name).load_state_dict((state | by_rank[ranks.rank()])[name])
         self.history = list(state["history"])
         self.wall_start = time.perf_counter() - self.history[-1]["wall_s"]
         self.cpu_start = time.process_time() - self.history[-1]["cpu_s"]

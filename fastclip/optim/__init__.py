@@ -1,5 +1,6 @@
-"""torch's Adam, AdamW and SGD, with the clip inside the step."""
+"""torch's Adam, AdamW and SGD with the clip inside the step, and RAT."""
 
 from fastclip.optim._optimizers import SGD, Adam, AdamW
+from fastclip.optim._rat import RAT
 
-__all__ = ["SGD", "Adam", "AdamW"]
+__all__ = ["RAT", "SGD", "Adam", "AdamW"]

@@ -29,12 +29,14 @@ if TYPE_CHECKING:
     from torch.distributed import ProcessGroup
 
 _FLAGS = ("foreach", "fused", "capturable", "differentiable")
-_OPTIONS = ("max_norm", "norm_type", "clip_value", "skip_above", "max_skips", "master_weights")
+OPTIONS = ("max_norm", "norm_type", "clip_value", "skip_above", "max_skips", "master_weights")
 
 
 class ClippingOptimizer(Optimizer):
     """Comes before one of torch's classes, whose arguments and groups it takes."""
 
+    _whole_options: tuple[str, ...] = OPTIONS
+    """The arguments that a group cannot have."""
     _lent: Policy | None = None
     """A Clipper's policy, during the step that the Clipper asked for."""
     _findings: Findings | None = None
@@ -63,7 +65,7 @@ class ClippingOptimizer(Optimizer):
         self._rule = Rule(not isinstance(self, torch.optim.SGD), bool(master_weights))
         if is_called_by_zero():
             given = max_norm, norm_type, clip_value, skip_above, max_skips, master_weights
-            self._given_to_zero = dict(zip(_OPTIONS, given, strict=True))
+            self._given_to_zero = dict(zip(OPTIONS, given, strict=True))
         super().__init__(params, *args, **kwargs)
         self.max_norm = max_norm
         if master_weights:
@@ -132,7 +134,7 @@ class ClippingOptimizer(Optimizer):
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         given = self._given_to_zero or {}
-        for key in _OPTIONS if isinstance(param_group, dict) else ():
+        for key in self._whole_options if isinstance(param_group, dict) else ():
             if key in param_group and not (key in given and param_group[key] is given[key]):
                 raise ValueError(
                     f"`{key}` is for all groups together, and cannot be given to one. Pass it to "
@@ -321,4 +323,6 @@ class ClippingOptimizer(Optimizer):
         super().__setstate__(state)
 
 
-_observed_step: Any = Optimizer.profile_hook_step(ClippingOptimizer._step)
+@Optimizer.profile_hook_step
+def _observed_step(optimizer: ClippingOptimizer, closure: Callable[[], Any] | None = None) -> Any:
+    return optimizer._step(closure)

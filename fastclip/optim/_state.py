@@ -12,7 +12,9 @@ from fastclip._backends.reference import check_dtype
 from fastclip._backends.reference_update import MASTER, Row, Rule
 from fastclip._torch import local
 
-_SHAPED = ("exp_avg", "exp_avg_sq", "max_exp_avg_sq", "momentum_buffer", MASTER)
+APPLIED = "applied_gradient"
+"""RAT's memory."""
+_SHAPED = ("exp_avg", "exp_avg_sq", "max_exp_avg_sq", "momentum_buffer", MASTER, APPLIED)
 
 
 def _count(steps: float | Tensor, weight: Tensor) -> Tensor:

@@ -46,7 +46,8 @@ def solve(
         ratio: Importance ratios, none negative, for each sample or for each row. A zero masks a
             sample, which N still counts. Default: ones.
         damping: A positive number.
-        previous: (P,), the Kaczmarz term, used with the sign given. Default: zeros.
+        previous: (P,), used with the sign given. Default: zeros. :class:`fastclip.optim.RAT` keeps
+            it for you.
         center: Whether to subtract their ``ratio``-weighted mean over the samples from the rows of
             H and from the advantages, as minSR does. Each of a sample's outputs has its own mean.
 
@@ -59,8 +60,7 @@ def solve(
         ValueError: For a wrong shape, a negative ratio or ``damping <= 0``.
 
     Example:
-        >>> previous = fastclip.flat_grads(policy.parameters())
-        >>> x = solve(jac, advantages, ratio=ratio, previous=previous)
+        >>> x = solve(jac, advantages, ratio=ratio)
         >>> optimizer.zero_grad()
         >>> jac.backward(-ratio * x / len(x))
     """
@@ -71,7 +71,7 @@ def solve(
     output = jac.output.shape if isinstance(jac, Jacobian) else torch.Size([matrix.rows])
     columns = _as_columns(advantages, output)
     if ratio is not None:
-        ratio = _by_row(ratio, output)
+        ratio = by_row(ratio, output)
     if previous is not None:
         check_vector("previous", previous, matrix.size, "trainable parameter element")
     damping = float(damping)
@@ -105,7 +105,7 @@ def _as_columns(advantages: Tensor, output: torch.Size) -> Tensor:
     )
 
 
-def _by_row(ratio: Tensor, output: torch.Size) -> Tensor:
+def by_row(ratio: Tensor, output: torch.Size) -> Tensor:
     """``ratio`` with an element for each row, from one for each row or for each sample."""
     if len(output) > 1 and isinstance(ratio, Tensor):
         if ratio.shape in (output[:1], (output[0], 1)):

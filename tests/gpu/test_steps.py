@@ -44,17 +44,14 @@ def test_no_step_waits(backend, strided):
         fastclip.optim.Adam(weights, lr, max_norm=rule, skip_above=fastclip.ZScore(), max_skips=99),
         fastclip.optim.SGD(weights, lr, 0.9, 0.1, clip_value=0.5),
     ]
-    clipper = fastclip.Clipper(torch.optim.AdamW(weights, fused=True), rule)
-
-    def steps():
-        for _ in range(18):  # Past two looks at the skip counts.
-            for each in (*optimizers, clipper):
-                each.step()
-
-    steps()
+    once = [fastclip.optim.RAT(weights, lr, memory="kaczmarz")]
+    if not strided:  # torch's fused step refuses such gradients.
+        once.append(fastclip.Clipper(torch.optim.AdamW(weights, fused=True), rule))
+    for each in (optimizers + once) * 18:  # Past two looks at the skip counts.
+        each.step()
     torch.cuda.synchronize()
     with never_waiting():
-        for each in optimizers if strided else [*optimizers * 18, clipper]:
+        for each in optimizers * (1 if strided else 18) + once:
             each.step()  # With many more launches the driver's own queue would fill.
 
 

@@ -1,0 +1,255 @@
+"""Randomized Advantage Transformation as an optimizer: the solve's memory, and the replicas."""
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, Literal
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.optim.optimizer import ParamsT
+
+import fastclip
+from fastclip._arguments import as_number
+from fastclip._backends.batch import Report, Request, working_dtype
+from fastclip._backends.reference import Scaling, beside
+from fastclip._flat import flat_grads, new_grad
+from fastclip._policy import Limit
+from fastclip.optim._base import OPTIONS
+from fastclip.optim._optimizers import SGD
+from fastclip.optim._state import APPLIED
+
+if TYPE_CHECKING:
+    from torch.distributed import ProcessGroup
+
+    from fastclip.per_sample import Jacobian
+
+Memory = Literal["gradient", "kaczmarz"] | None
+
+
+class RAT(SGD):
+    """Plain SGD on natural gradients that are solved in sample space. It clips, and remembers.
+
+    Below, g is the clipped gradient that the last unskipped step applied, before ``lr``. It is
+    optimizer state, so ``zero_grad`` leaves it alone.
+
+    Args:
+        params: the parameters, or groups that each have their own ``lr``.
+        lr: the learning rate.
+        damping: that of :func:`fastclip.rat.solve`.
+        max_norm: as for :class:`SGD`. So are ``norm_type``, ``clip_value``, ``skip_above``,
+            ``max_skips``, ``process_group`` and ``master_weights``.
+        memory: ``"gradient"`` solves with ``previous = g``, as RAT's authors do. ``"kaczmarz"``
+            solves with ``previous = -decay * g``, and adds ``decay * g`` to the gradient before
+            the clip. ``None`` keeps nothing.
+        decay: from 0 to 1. Only ``"kaczmarz"`` uses it.
+        replica_group: ranks with the same parameters and their own samples. A step takes the mean
+            of their gradients before the clip.
+
+    Example:
+        >>> optimizer = fastclip.optim.RAT(policy.parameters())
+        >>> jac = fastclip.per_sample.jacobian(log_prob, policy, obs, action)
+        >>> optimizer.zero_grad()
+        >>> optimizer.backward(jac, advantages, ratio=ratio)
+        >>> optimizer.step()
+    """
+
+    _whole_options = (*OPTIONS, "damping", "memory", "decay", "replica_group")
+
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: float | Tensor = 0.05,
+        *,
+        damping: float = 0.1,
+        max_norm: Limit = 0.5,
+        memory: Memory = "gradient",
+        decay: float = 0.9,
+        replica_group: "ProcessGroup | None" = None,
+        **options: Any,
+    ) -> None:
+        if unknown := options.keys() - {*OPTIONS, "process_group"}:
+            raise TypeError(f"RAT() got an unexpected keyword argument {min(unknown)!r}")
+        if memory not in ("gradient", "kaczmarz", None):
+            raise ValueError(f'`memory` must be "gradient", "kaczmarz" or None, not {memory!r}')
+        self._memory, self._decay, self.damping = memory, as_number(decay, "decay"), damping
+        if not 0 <= self._decay <= 1:
+            raise ValueError(f"`decay` must be from 0 to 1, not {decay}")
+        if replica_group is not None and not isinstance(replica_group, dist.ProcessGroup):
+            raise TypeError(
+                "`replica_group` must be a ProcessGroup that this rank is in, "
+                f"not {replica_group!r}"
+            )
+        self._replicas = replica_group if replica_group and replica_group.size() > 1 else None
+        super().__init__(params, lr, max_norm=max_norm, **options)
+        if self._replicas is not None:  # So that no scaler keeps one rank from the all-reduce.
+            self._step_supports_amp_scaling = True
+
+    @property
+    def damping(self) -> float:
+        """It may be assigned between steps."""
+        return self._damping
+
+    @damping.setter
+    def damping(self, damping: float) -> None:
+        if not 0 < (number := as_number(damping, "damping")) < torch.inf:
+            raise ValueError(f"`damping` must be positive and finite, not {number}")
+        self._damping = number
+
+    @property
+    def _changes_gradient(self) -> bool:
+        """Whether the gradient to clip is known only inside the step."""
+        return self._replicas is not None or self._memory == "kaczmarz"
+
+    def _trainable(self) -> list[Tensor]:
+        return [weight for weight in dict.fromkeys(self._parameters()) if weight.requires_grad]
+
+    def _applied(self, weights: list[Tensor]) -> Tensor:
+        """g, as one vector."""
+        parts = [self.state.get(weight, {}).get(APPLIED) for weight in weights]
+        return torch.cat(
+            [
+                (torch.zeros_like(weight) if part is None else part).flatten().to(weights[0].device)
+                for weight, part in zip(weights, parts, strict=True)
+            ]
+        )
+
+    def solve(
+        self,
+        jac: "Jacobian",
+        advantages: Tensor,
+        *,
+        ratio: Tensor | None = None,
+        center: bool = False,
+    ) -> Tensor:
+        """Returns the x of :func:`fastclip.rat.solve`, under this damping and this memory.
+
+        Raises:
+            ValueError: unless ``jac`` is of this optimizer's trainable parameters, in any order.
+        """
+        if not isinstance(jac, fastclip.per_sample.Jacobian):
+            raise TypeError(f"`jac` must come from per_sample.jacobian, not {type(jac).__name__}")
+        from fastclip.per_sample._jacobian import matrix_of  # The package loads on first use.
+
+        weights = list(matrix_of(jac).parameters)
+        if differing := set(weights) ^ set(self._trainable()):
+            extra = len(differing.intersection(weights))
+            raise ValueError(
+                f"`jac` must be of this optimizer's trainable parameters, but has {extra} others "
+                f"and lacks {len(differing) - extra} of them"
+            )
+        previous = None
+        if self._memory is not None:
+            previous = self._applied(weights).to(jac.device, jac.dtype)
+            if self._memory == "kaczmarz":
+                previous *= -self._decay
+        return fastclip.rat.solve(
+            jac, advantages, ratio=ratio, damping=self._damping, previous=previous, center=center
+        )
+
+    def backward(
+        self,
+        jac: "Jacobian",
+        advantages: Tensor,
+        *,
+        ratio: Tensor | None = None,
+        center: bool = False,
+    ) -> Tensor:
+        """Solves for one column, adds ``H.T @ (-ratio * x / N)`` to ``.grad``, and returns x."""
+        from fastclip.rat._solve import by_row
+
+        x = self.solve(jac, advantages, ratio=ratio, center=center)
+        if x.numel() != jac.shape[0]:
+            raise ValueError(
+                f"backward takes one column of advantages, not shape {tuple(x.shape)}: call solve, "
+                "and weight each loss by its column"
+            )
+        weights = x.flatten() / -len(jac.output)
+        if ratio is not None:
+            weights *= by_row(ratio, jac.output.shape).detach().to(weights.device)
+        jac.backward(weights)
+        return x
+
+    @torch.no_grad()
+    def reset(self) -> None:
+        """Forgets g."""
+        for state in self.state.values():
+            if APPLIED in state:
+                state[APPLIED].zero_()
+
+    def _step(self, closure: Callable[[], Any] | None = None) -> Any:
+        loss = None
+        if closure is not None:
+            with torch.enable_grad():
+                loss = closure()
+        scale, found_inf = vars(self).get("grad_scale"), vars(self).get("found_inf")
+        if self._replicas is not None and (scale is not None or found_inf is not None):
+            raise RuntimeError(
+                "a loss scaler decides on one rank's gradients, so it cannot go with "
+                "`replica_group`: train in float32 or bfloat16"
+            )
+        for group in self.param_groups:
+            for key in ("momentum", "weight_decay", "maximize"):
+                if group[key]:
+                    raise ValueError(f"RAT takes plain SGD steps, but a group has {key!r} set")
+        weights = self._trainable()
+        if not any(self._replicas is not None or weight.grad is not None for weight in weights):
+            super()._step()
+            return loss
+        with torch.no_grad():
+            gradient = self._gradient(weights, scale)
+            parts = gradient.split([weight.numel() for weight in weights])
+            if self._changes_gradient:
+                self._step_on(dict(zip(weights, map(new_grad, weights, parts), strict=True)))
+            else:
+                super()._step()
+            if self._memory is not None:
+                self._remember(weights, gradient, scale, found_inf)
+        return loss
+
+    def _gradient(self, weights: list[Tensor], scale: Tensor | None) -> Tensor:
+        """What the step is to clip, still under any loss scale."""
+        gradient = flat_grads(weights)
+        dtype = working_dtype(gradient.dtype)
+        gradient = gradient.to(dtype)
+        if self._replicas is not None:
+            dist.all_reduce(gradient.div_(self._replicas.size()), group=self._replicas)
+        if self._memory == "kaczmarz":
+            kept = self._applied(weights).to(dtype) * self._decay
+            gradient += kept if scale is None else kept * beside(scale.reshape(()), kept)
+        return gradient
+
+    def _step_on(self, grads: dict[Tensor, Tensor]) -> None:
+        """Steps on ``grads``, and leaves each ``.grad`` as it was."""
+        own = {weight: weight.grad for weight in self._parameters()}
+        try:
+            for weight in own:
+                weight.grad = grads.get(weight)
+            super()._step()
+        finally:
+            for weight, grad in own.items():
+                weight.grad = grad
+
+    def _remember(
+        self, weights: list[Tensor], gradient: Tensor, scale: Tensor | None, found_inf: object
+    ) -> None:
+        request = Request(scale=scale, clip_value=self._policy.request.clip_value)
+        skipped = found_inf if isinstance(found_inf, Tensor) else None
+        if self._findings is not None:
+            report = self._findings = Report(*self._findings)
+            request = request._replace(max_norm=report.max_norm, total_norm=report.total_norm)
+            skipped = report.skipped
+        applied = Scaling.of(request)(gradient, gradient.dtype)
+        if skipped is not None:  # Reading it would wait for the device.
+            skipped = beside(skipped.reshape(()).bool(), applied)
+            applied = torch.where(skipped, self._applied(weights), applied)
+        for weight, part in zip(weights, applied.split([w.numel() for w in weights]), strict=True):
+            state = self.state[weight]
+            if APPLIED not in state:
+                with torch.inference_mode(False):
+                    dtype = torch.float32 if self._rule.has_master(weight) else None
+                    state[APPLIED] = torch.empty_like(weight, dtype=dtype)
+            state[APPLIED].copy_(part.view(weight.shape))
+
+    def __getstate__(self) -> dict[str, Any]:
+        own = ("_damping", "_memory", "_decay", "_replicas")
+        return super().__getstate__() | {name: vars(self)[name] for name in own}

@@ -1,0 +1,237 @@
+"""fastclip.optim.RAT against dense float64 algebra."""
+
+import copy
+import math
+import pickle
+
+import pytest
+import torch
+import torch.distributed.checkpoint as dcp
+from torch import nn
+from torch.distributed.checkpoint.state_dict import (
+    get_optimizer_state_dict,
+    set_optimizer_state_dict,
+)
+
+import fastclip
+from fastclip.optim import RAT
+from fastclip.per_sample import jacobian
+from tests.optim.dense_rat import MEMORIES, DenseRAT, flat, minibatch, network, step
+from tests.oracle import through_a_file
+
+memories = pytest.mark.parametrize("memory", MEMORIES)
+
+
+@memories
+@pytest.mark.parametrize("backend", ["cpu", "torch"])
+@pytest.mark.parametrize(
+    "options",
+    [{"max_norm": 0.05}, {"max_norm": 100.0}, {"max_norm": None}, {"clip_value": 0.02}],
+    ids=str,
+)
+def test_steps_match_dense_algebra(memory, backend, options):
+    model = network()
+    dense = DenseRAT(model, memory, decay=0.7, **options)
+    optimizer = RAT(model.parameters(), memory=memory, decay=0.7, **options)
+    for seed in range(4):
+        optimizer.damping = dense.damping = 0.1 * (1 + seed)
+        with fastclip.use_backend(backend):
+            x = step(model, optimizer, minibatch(seed))
+        norm, (expected,) = dense.step(minibatch(seed))
+        torch.testing.assert_close(x, expected, rtol=1e-4, atol=1e-4)
+        dense.check(model)
+        if options.get("max_norm"):
+            assert (norm > options["max_norm"]) == (options["max_norm"] < 1)
+            assert float(optimizer.last_clip.total_norm) == pytest.approx(norm, rel=1e-4)
+
+
+@memories
+@pytest.mark.parametrize("at", [0, 2])
+@pytest.mark.parametrize("factor", [math.nan, 1e4])
+def test_a_skipped_step_leaves_no_trace(memory, at, factor):
+    model = network()
+    dense = DenseRAT(model, memory)
+    optimizer = RAT(model.parameters(), memory=memory, skip_above=100.0)
+    for seed in range(4):
+        inputs, advantages, ratio = minibatch(seed)
+        step(model, optimizer, (inputs, advantages * (factor if seed == at else 1), ratio))
+        if seed != at:
+            dense.step(minibatch(seed))
+        dense.check(model)
+    assert optimizer.skipped_steps == 1
+
+
+def by_state_dict(model, optimizer, fresh, folder):
+    fresh.load_state_dict(through_a_file(optimizer.state_dict()))
+    return model, fresh
+
+
+def by_distributed_checkpoint(model, optimizer, fresh, folder):
+    dcp.save(get_optimizer_state_dict(model, optimizer), checkpoint_id=folder)
+    model.zero_grad()
+    state = get_optimizer_state_dict(model, fresh)
+    dcp.load(state, checkpoint_id=folder)
+    set_optimizer_state_dict(model, fresh, state)
+    return model, fresh
+
+
+def by_pickle(model, optimizer, fresh, folder):
+    return pickle.loads(pickle.dumps((model, optimizer)))
+
+
+@memories
+@pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
+@pytest.mark.parametrize("resume", [by_state_dict, by_distributed_checkpoint, by_pickle])
+def test_a_resumed_run_goes_on(memory, resume, tmp_path):
+    model, options = network(), {"memory": memory, "decay": 0.6, "damping": 0.3}
+    dense, optimizer = DenseRAT(model, **options), RAT(model.parameters(), **options)
+    for seed in range(4):
+        if seed == 2:
+            fresh = RAT(model.parameters(), **options)
+            model, optimizer = resume(model, optimizer, fresh, tmp_path)
+        step(model, optimizer, minibatch(seed))
+        dense.step(minibatch(seed))
+    dense.check(model)
+
+
+@memories
+def test_groups_in_another_order_a_frozen_parameter_hooks_and_reset(memory):
+    model = network()
+    model[0].bias.requires_grad_(False)
+    dense, calls = DenseRAT(model, memory), []
+    optimizer = RAT([{"params": p} for p in reversed([*model.parameters()])], memory=memory)
+    optimizer.register_step_post_hook(lambda *_: calls.append(1))
+    for seed in range(4):
+        if seed == 2:
+            optimizer.reset()
+            dense.g.zero_()
+        step(model, optimizer, minibatch(seed))
+        dense.step(minibatch(seed))
+    dense.check(model)
+    assert len(calls) == 4
+
+
+@memories
+def test_a_closure_and_another_loss_are_part_of_the_step(memory):
+    model = network()
+    dense, optimizer = DenseRAT(model, memory), RAT(model.parameters(), memory=memory)
+    for seed in range(3):
+        inputs, advantages, ratio = minibatch(seed)
+
+        def closure(inputs=inputs, advantages=advantages, ratio=ratio):
+            optimizer.zero_grad(set_to_none=False)
+            (0.1 * sum(p.sum() for p in model.parameters())).backward()
+            optimizer.backward(jacobian(model, model, inputs), advantages, ratio=ratio)
+            return 7
+
+        assert optimizer.step(closure) == 7
+        dense.step(minibatch(seed), extra=0.1)
+    dense.check(model)
+
+
+@memories
+@pytest.mark.parametrize("options", [{}, {"master_weights": True}], ids=["scaler", "optimizer"])
+@pytest.mark.parametrize("max_norm", [0.05, None])
+def test_the_memory_is_unscaled_whoever_unscales(memory, options, max_norm):
+    model, scaler = network(), torch.amp.GradScaler("cpu", 1024.0)
+    dense = DenseRAT(model, memory, max_norm=max_norm)
+    optimizer = RAT(model.parameters(), memory=memory, max_norm=max_norm, **options)
+    for seed in range(4):
+        inputs, advantages, ratio = minibatch(seed)
+        jac = jacobian(model, model, inputs)
+        weights = -ratio * optimizer.solve(jac, advantages, ratio=ratio) / len(inputs)
+        optimizer.zero_grad()
+        jac.backward(scaler.scale(weights * (math.inf if seed == 1 else 1)))
+        scaler.step(optimizer)
+        scaler.update()
+        if seed != 1:
+            dense.step(minibatch(seed))
+        dense.check(model)
+
+
+def test_master_weights_keep_a_float32_memory_through_a_checkpoint():
+    weight = nn.Parameter(torch.ones(2, dtype=torch.bfloat16))
+    optimizer, fresh = (RAT([weight], max_norm=1.0, master_weights=True) for _ in range(2))
+    weight.grad = torch.tensor([3.0, 4.0], dtype=torch.bfloat16)
+    optimizer.step()
+    fresh.load_state_dict(through_a_file(optimizer.state_dict()))
+    torch.testing.assert_close(fresh.state[weight]["applied_gradient"], torch.tensor([0.6, 0.8]))
+
+
+def test_kaczmarz_moves_a_parameter_with_no_gradient_and_leaves_grad_alone():
+    a, b = (nn.Parameter(torch.zeros(1)) for _ in range(2))
+    optimizer = RAT([a, b], 1.0, max_norm=None, memory="kaczmarz", decay=0.5)
+    a.grad, b.grad = torch.tensor([2.0]), torch.tensor([4.0])
+    optimizer.step()
+    b.grad = None
+    optimizer.step()
+    assert (a.item(), b.item(), a.grad.item(), b.grad) == (-5, -6, 2, None)
+    optimizer.zero_grad()
+    optimizer.step()
+    assert (a.item(), b.item()) == (-5, -6)
+
+
+@pytest.mark.parametrize("center", [False, True])
+def test_several_outputs_divide_by_the_samples(center):
+    model, (inputs, _, ratio) = nn.Linear(3, 2).double(), minibatch(0)
+    jac, advantages = jacobian(model, model, inputs.double()), torch.randn(12, 2).double()
+    x = RAT(model.parameters()).backward(jac, advantages, ratio=ratio, center=center)
+    torch.testing.assert_close(x, fastclip.rat.solve(jac, advantages, ratio=ratio, center=center))
+    expected = jac.dense().T @ (-ratio[:, None] * x).flatten() / 12
+    torch.testing.assert_close(fastclip.flat_grads(model.parameters()), expected)
+
+
+def test_a_clipper_may_clip_first_only_if_the_gradient_is_final():
+    model = network()
+    dense = DenseRAT(model, "gradient", max_norm=0.05)
+    optimizer = RAT(model.parameters(), max_norm=None)
+    for seed in range(3):
+        step(model, optimizer, minibatch(seed), fastclip.Clipper(optimizer, 0.05))
+        dense.step(minibatch(seed))
+    dense.check(model)
+    with pytest.raises(ValueError, match="too late for a Clipper"):
+        fastclip.Clipper(RAT(model.parameters(), memory="kaczmarz"), 1.0)
+
+
+def test_the_wrong_jacobian_or_columns_write_nothing():
+    model, (inputs, advantages, _) = network(), minibatch(0)
+    optimizer, twin = RAT(model.parameters()), copy.deepcopy(model)
+    jac = jacobian(model, model, inputs)
+    with pytest.raises(ValueError, match="has 4 others and lacks 4"):
+        optimizer.backward(jacobian(twin, twin, inputs), advantages)
+    with pytest.raises(ValueError, match="has 0 others and lacks 2"):
+        optimizer.solve(jacobian(model[0], model[0], inputs), advantages)
+    with pytest.raises(TypeError, match="per_sample"):
+        optimizer.solve(jac.dense(), advantages)
+    with pytest.raises(ValueError, match="one column"):
+        optimizer.backward(jac, torch.randn(12, 2))
+    assert all(p.grad is None for p in [*model.parameters(), *twin.parameters()])
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        *({"damping": value} for value in (0, math.nan, math.inf)),
+        *({"decay": value} for value in (-0.1, 1.1, math.nan)),
+        {"memory": "none"},
+        {"momentum": 0.9},
+        {"replica_group": "world"},
+        {"max_norm": 0},
+    ],
+    ids=str,
+)
+def test_bad_options_are_refused(options):
+    with pytest.raises((TypeError, ValueError), match=next(iter(options))):
+        RAT(network().parameters(), **options)
+    if "momentum" not in options:
+        with pytest.raises(ValueError, match="for all groups together"):
+            RAT([{"params": network().parameters(), **options}])
+
+
+def test_a_scheduler_that_sets_momentum_is_refused():
+    model = network()
+    optimizer, before = RAT(model.parameters()), flat(model)
+    torch.optim.lr_scheduler.OneCycleLR(optimizer, 0.1, total_steps=9)
+    with pytest.raises(ValueError, match="'momentum'"):
+        step(model, optimizer, minibatch(0))
+    assert torch.equal(flat(model), before)
