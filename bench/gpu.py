@@ -8,6 +8,7 @@ Each call starts on restored gradients and a cold L2 cache. Three times are take
 """
 
 import argparse
+import contextvars
 import importlib
 import importlib.util
 import math
@@ -80,13 +81,11 @@ class Stopwatch:
 
 def forced(name: str, call: Call) -> dict[str, Call]:
     """``call`` on Triton, if that is not the back end which it takes anyway."""
-
-    def on_triton() -> None:
-        with fastclip.use_backend("triton"):
-            call()
-
     backends = fastclip.info()["backends"]
-    return {name: on_triton} if backends["cuda"] == backends["triton"] == "available" else {}
+    if not backends["cuda"] == backends["triton"] == "available":
+        return {}
+    with fastclip.use_backend("triton"):  # Entering this is no part of a call.
+        return {name: partial(contextvars.copy_context().run, call)}
 
 
 def compared(timings: dict[str, list[Timing]], moved: int, bandwidth: float) -> Iterator[list[str]]:

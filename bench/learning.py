@@ -23,7 +23,7 @@ from matplotlib.figure import Figure
 from numpy.typing import NDArray
 
 ROOT = Path(__file__).resolve().parents[1]
-EXAMPLE = ROOT / "examples/train_policy.py"
+EXAMPLE = str(ROOT / "examples/train_policy.py")
 sys.path.insert(0, str(ROOT / "examples"))
 
 from policy import checkpoint  # noqa: E402

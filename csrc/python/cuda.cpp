@@ -150,15 +150,19 @@ class Kernels {
     return tensor;
   }
 
+  // The arguments of batch.py's Packed.
   py::tuple report_into(cuda::Results& results, bool wide) const {
     results.dtype = wide ? DType::float64 : DType::float32;
-    const py::tuple shape;
-    const py::handle real = dtype(results.dtype);
-    return py::make_tuple(
-        empty(shape, real, results.raw_norm), empty(shape, real, results.total_norm),
-        empty(shape, real, results.max_norm), empty(shape, real, results.final_norm),
-        empty(shape, bool_, results.found_inf), empty(shape, bool_, results.skipped),
-        empty(shape, dtype(DType::float32), results.found_inf_float));
+    char* norms;
+    py::tuple report =
+        py::make_tuple(empty(py::make_tuple(4), dtype(results.dtype), norms),
+                       empty(py::make_tuple(2), bool_, results.found_inf),
+                       empty(py::tuple(), dtype(DType::float32), results.found_inf_float));
+    const size_t size = wide ? sizeof(double) : sizeof(float);
+    results.raw_norm = norms, results.total_norm = norms + size;
+    results.max_norm = norms + 2 * size, results.final_norm = norms + 3 * size;
+    results.skipped = results.found_inf + 1;
+    return report;
   }
 
   void launch(const TensorList& list, Call& call, const cuda::Results& results) const {

@@ -16,8 +16,8 @@ LONGEST_EPISODE = 50_000  # for tasks that have no time limit
 @torch.no_grad()
 def evaluate(settings: Settings, saved: dict[str, Any]) -> str:
     """The mean returns with sampled actions, as in training, and with the likeliest ones."""
-    one = {"envs": 1, "horizon": 2, "minibatches": 1, "seed": (settings.seed + 1) % 2**32}
-    trainer = Trainer(dataclasses.replace(settings, **one))
+    seed = (settings.seed + 1) % 2**32
+    trainer = Trainer(dataclasses.replace(settings, envs=1, horizon=2, minibatches=1, seed=seed))
     trainer.actor.load_state_dict(saved["actor"])
     trainer.moments.load_state_dict(saved["moments"])
     envs, normalize = trainer.envs, normalizer(trainer.moments, settings)

@@ -145,7 +145,8 @@ def parse(arguments: Sequence[str] | None) -> tuple[Settings, Path, dict[str, An
     """The settings, the output directory and, with --resume or --evaluate, its checkpoint."""
     given = vars(make_parser().parse_args(arguments))
     out = given.pop("out")
-    saved, start = None, {"target_kl": 0.01} if given.get("shared") else {}
+    start: dict[str, Any] = {"target_kl": 0.01} if given.get("shared") else {}
+    saved = None
     if given.pop("resume", False) or given.get("evaluate"):
         try:
             saved = checkpoint.load(out)

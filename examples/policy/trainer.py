@@ -127,7 +127,7 @@ class Trainer:
         return {"settings": dataclasses.asdict(self.settings), "history": self.history, **state}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        by_rank = [{}, *state["other_ranks"]]
+        by_rank: list[dict[str, Any]] = [{}, *state["other_ranks"]]
         if len(by_rank) != ranks.count():
             raise UsageError(f"the saved run needs torchrun --nproc-per-node {len(by_rank)}")
         for name in PARTS:

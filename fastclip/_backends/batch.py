@@ -2,7 +2,7 @@
 
 import sys
 from array import array
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from math import inf
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -174,7 +174,18 @@ class Report(NamedTuple):
 
 
 Findings = Iterable[Tensor]
-"""The fields of a `Report`. The CPU makes its tensors only when they are asked for."""
+"""The fields of a `Report`. Kernels make its tensors only when they are asked for."""
+
+
+class Packed:
+    """`Findings` as a GPU writes them. Seven allocations would take as long as its launches."""
+
+    def __init__(self, norms: Tensor, flags: Tensor, found_inf_float: Tensor) -> None:
+        self.norms, self.flags, self.found_inf_float = norms, flags, found_inf_float
+
+    def __iter__(self) -> Iterator[Tensor]:
+        return iter((*self.norms.unbind(), *self.flags.unbind(), self.found_inf_float))
+
 
 Update = Callable[[Request], None]
 """Takes the place of `Batch.transform`, with any skip as the request's ``found_inf``."""

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from fastclip._backends.batch import Findings, KernelBatch, Request, Scalar, Update
+from fastclip._backends.batch import Findings, KernelBatch, Packed, Request, Scalar, Update
 from fastclip._backends.ranks import Grid
 from fastclip._native import C
 
@@ -50,12 +50,12 @@ class CudaBatch(KernelBatch):
         self.kernels.transform(self.tensors, request)
 
     def decide(self, request: Request, norms: Tensor, dtype: torch.dtype) -> Findings:
-        return self.kernels.decide(self.tensors, request, norms, dtype == torch.float64)
+        return Packed(*self.kernels.decide(self.tensors, request, norms, dtype == torch.float64))
 
     def run(self, request: Request, update: Update | None = None) -> Findings:
         if update is not None:
             return super().run(request, update)
-        return self.kernels.run(self.tensors, request)
+        return Packed(*self.kernels.run(self.tensors, request))
 
     def clip(self, order: float, max_norm: Scalar) -> Tensor:
         return self.kernels.clip(self.tensors, order, max_norm)

@@ -18,7 +18,7 @@ import triton.language as tl
 from torch import Tensor
 from triton.runtime import JITFunction, driver
 
-from fastclip._backends.batch import AdaptiveLimit, Report, Request, Scalar, is_limit
+from fastclip._backends.batch import AdaptiveLimit, Packed, Request, Scalar, is_limit
 from fastclip._backends.kinds import Kinds
 from fastclip._native import C
 from fastclip.triton_kernels import header
@@ -135,11 +135,13 @@ class Launcher:
         self.workspace = self._empty((size,))
         self.words[header.WORKSPACE.value] = self.workspace.data_ptr()
 
-    def _add_report(self, dtype: torch.dtype) -> Report:
-        dtypes = dtype, dtype, dtype, dtype, torch.bool, torch.bool, torch.float32
-        report = Report(*[self._empty((), each) for each in dtypes])
-        for at, field in enumerate(report, header.REPORT.value):
-            self.words[at] = field.data_ptr()
+    def _add_report(self, dtype: torch.dtype) -> Packed:
+        norms, flags = self._empty((4,), dtype), self._empty((2,), torch.bool)
+        report = Packed(norms, flags, self._empty((), torch.float32))
+        first, size, flag = norms.data_ptr(), dtype.itemsize, flags.data_ptr()
+        fields = *range(first, first + 4 * size, size), flag, flag + 1
+        at = header.REPORT.value
+        self.words[at : at + 7] = array("q", [*fields, report.found_inf_float.data_ptr()])
         return report
 
     def _launch(self, kernel: Any, programs: int, table: Tensor, *constants: object) -> None:
@@ -187,7 +189,7 @@ class Launcher:
         self._describe(request, norm is not None and norm.dtype == torch.float64, PROGRAMS)
         self._queue(False, False, True)
 
-    def decide(self, request: Request, norms: Tensor, dtype: torch.dtype) -> Report:
+    def decide(self, request: Request, norms: Tensor, dtype: torch.dtype) -> Packed:
         self._describe(request, dtype == torch.float64, 0)
         norms = norms.to(self.device, torch.float64).contiguous()
         self.words[header.WORKSPACE.value] = norms.data_ptr()
@@ -195,7 +197,7 @@ class Launcher:
         self._queue(False, True, False)
         return report
 
-    def run(self, request: Request, dtype: torch.dtype) -> Report:
+    def run(self, request: Request, dtype: torch.dtype) -> Packed:
         self._describe(request, dtype == torch.float64, PROGRAMS)
         report = self._add_report(dtype)
         limits = request.max_norm, request.skip_above

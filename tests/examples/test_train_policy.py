@@ -4,7 +4,10 @@
 
 import copy
 import csv
+import json
 import math
+import os
+import signal
 import subprocess
 import sys
 from pathlib import Path
@@ -20,10 +23,11 @@ import numpy as np
 import train_policy
 from policy import checkpoint, progress
 from policy.environments import Environments
+from policy.errors import UsageError
 from policy.methods import METHODS
 from policy.networks import Actor, Critic, Moments
 from policy.rollout import Batch, collect
-from policy.settings import Settings, UsageError
+from policy.settings import Settings, parse
 from policy.trainer import Trainer, next_rate
 
 import fastclip
@@ -50,6 +54,34 @@ class Counter(gym.Env):
         return np.full(1, self.count, np.float32), 1.0, self.count >= self.length, False, {}
 
 
+class Lamp(gym.Env):
+    """Pays 1 for naming the half of the picture that is lit. An episode is one step."""
+
+    action_space = gym.spaces.Discrete(2)
+
+    def __init__(self, shape=(6, 6, 3)):
+        self.observation_space = gym.spaces.Box(0, 255, shape, np.uint8)
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.side = self.np_random.integers(2)
+        self.picture = np.zeros(self.observation_space.shape, np.uint8)
+        self.picture.reshape(2, -1)[self.side] = 255
+        return self.picture, {}
+
+    def step(self, action):
+        return self.picture, float(action == self.side), True, False, {}
+
+
+class Labelled(Lamp):
+    def __init__(self):
+        self.observation_space = gym.spaces.Dict(picture=Lamp().observation_space)
+
+
+gym.register("Lamp-v0", Lamp)
+gym.register("Labelled-v0", Labelled)
+gym.register("Free-v0", Counter, kwargs={"actions": gym.spaces.Box(-np.inf, np.inf, (1,))})
+gym.register("Lopsided-v0", Counter, kwargs={"actions": gym.spaces.Box(1, 5, (1,))})
 gym.register("Truncated-v0", Counter, max_episode_steps=3)
 gym.register("Terminated-v0", Counter, kwargs={"length": 3})
 gym.register("Both-v0", Counter, max_episode_steps=3, kwargs={"length": 3})
@@ -142,6 +174,96 @@ def test_rat_updates_match_the_textbook(normalize, kaczmarz, entropy):
         torch.testing.assert_close(flatten(actor.parameters()), weights.float())
 
 
+def test_shared_rat_matches_the_textbook():
+    trainer = Trainer(Settings(env="Pendulum-v1", shared=True, hidden=6, envs=1, entropy=0.3))
+    twin = copy.deepcopy(trainer.method.network).double()
+    actor, critic = twin
+    weights, flatten = list(twin.parameters()), torch.nn.utils.parameters_to_vector
+    assert len(weights) == 9  # one trunk
+    previous = torch.zeros_like(flatten(weights))
+    for seed in range(3):
+        states, actions, advantages, returns = torch.randn(16, 6).split([3, 1, 1, 1], 1)
+        old = trainer.actor.log_prob(states, actions).detach() + torch.randn(16)
+        torch.manual_seed(seed)
+        trainer.method.update(Batch(states, actions, old, advantages[:, 0], returns[:, 0]))
+        torch.manual_seed(seed)
+        noise = torch.randn(16)
+
+        log_probs, v = actor.log_prob(states.double(), actions.double()), critic(states.double())
+        both = log_probs - (v - (v + noise).detach()) ** 2
+        h = torch.stack([flatten(torch.autograd.grad(p, weights, retain_graph=True)) for p in both])
+        ratio = (log_probs - old).exp().clamp(0.1, 10)
+        b = advantages.double() - advantages.mean()
+        columns = torch.cat([b / b.square().mean().sqrt(), torch.ones(16, 1)], 1)
+        system = h @ h.T * ratio.detach() / 16 + 0.1 * torch.eye(16)
+        x, u = torch.linalg.solve(system, columns - (h @ previous)[:, None]).T
+        loss = (-ratio * x).mean() + (u * (v - returns[:, 0]) ** 2).mean() - 0.3 * actor.log_std[0]
+        gradient = flatten(torch.autograd.grad(loss, weights))
+        previous = gradient * min(0.5 / gradient.norm(), 1)
+        torch.nn.utils.vector_to_parameters(flatten(weights) - 0.05 * previous, weights)
+        torch.testing.assert_close(flatten(trainer.method.parameters), flatten(weights).float())
+
+
+def test_flags_for_the_memory_the_shared_rate_and_the_authors_settings(tmp_path):
+    def settings(*flags):
+        return parse([f"--out={tmp_path}", *flags])[0]
+
+    flags = ["--kaczmarz", "--no-kaczmarz", "--memory=kaczmarz"]
+    assert [settings(flag).memory for flag in flags] == ["gradient", "none", "kaczmarz"]
+    assert (settings().target_kl, settings("--shared").target_kl) == (0.008, 0.01)
+    assert settings("--published") == Settings(actions="tanh", max_observation=5, episodes=100)
+    kfac = settings("--published", "--algo=kfac", "--lr=0.2")
+    assert (kfac.lr, kfac.damping, kfac.momentum) == (0.2, 1e-3, 0.9)
+    assert (
+        METHODS["kfac"](Actor(1, 2, Lamp.action_space), kfac).optimizer.defaults["momentum"] == 0.9
+    )
+
+
+@pytest.mark.parametrize(("actions", "sent"), [("clip", [1, 1.5]), ("tanh", [3, 4.8103])])
+def test_actions_are_brought_into_their_bounds(actions, sent):
+    envs = Environments("Lopsided-v0", 2, 0, Settings(actions=actions))
+    envs.step(np.array([[0.0], [1.5]], np.float32))
+    assert np.ravel(envs.actions).tolist() == pytest.approx(sent, abs=1e-4)
+
+
+def test_observations_are_clamped_and_the_chosen_episodes_are_averaged():
+    settings = Settings(envs=1, horizon=21, minibatches=1, max_observation=1.5, episodes=5)
+    envs = Environments("Terminated-v0", 1, 0, settings)
+    batch = collect(envs, Actor(1, 4, envs.action_space), Critic(1, 4), Moments(1), settings)
+    assert (batch.observations.max(), len(envs.finished)) == (1.5, 5)
+
+
+@pytest.mark.parametrize(
+    ("shape", "channels"),
+    [((6, 6), 1), ((6, 6, 3), 3), ((4, 6, 6), 4), ((4, 6, 6, 3), 12), ((40, 36, 3), 3)],
+)
+def test_images_get_a_cnn(shape, channels):
+    actor = Actor(shape, 8, Lamp.action_space)
+    assert (actor.trunk[1].in_channels, actor(torch.rand(5, *shape)).batch_shape) == (
+        channels,
+        (5,),
+    )
+
+
+@pytest.mark.parametrize(
+    "options", [{}, {"shared": True}, {"algo": "kfac", "max_kl": 0.01}], ids=str
+)
+def test_pixels_are_scaled_and_learnt_from(options):
+    trainer = Trainer(Settings("Lamp-v0", hidden=8, envs=8, horizon=8, minibatches=2, **options))
+    while trainer.step < 3000 and not trainer.iterate()["entropy"] < 0.1:
+        pass
+    assert trainer.envs.mean_return > 0.8
+    assert trainer.moments(torch.tensor([0.0, 255.0])).tolist() == [0, 1]
+
+
+def test_the_log_std_can_learn_to_depend_on_the_state():
+    trainer = Trainer(Settings("Pendulum-v1", hidden=8, envs=2, horizon=16, state_std=True))
+    states = torch.randn(5, 3)
+    assert trainer.actor(states).stddev.unique().tolist() == [1]
+    trainer.iterate()
+    assert len(trainer.actor(states).stddev.unique()) == 5
+
+
 @pytest.mark.parametrize("algo", METHODS)
 def test_a_nan_batch_is_skipped_and_forgotten(algo):
     actor = Actor(3, 6, gym.spaces.Discrete(2))
@@ -184,10 +306,14 @@ def test_learning_rate_schedules():
     assert rates == pytest.approx([0.05, 0.02505, 1e-4])
 
 
-@pytest.mark.parametrize("algo", METHODS)
-def test_every_method_learns_cartpole(algo):
+@pytest.mark.parametrize(
+    ("algo", "shared"), [*((algo, False) for algo in METHODS), ("rat", True), ("ppo", True)]
+)
+def test_every_method_learns_cartpole(algo, shared):
     sizes = {"hidden": 32, "envs": 8, "horizon": 64, "epochs": 2, "minibatches": 4}
-    trainer = Trainer(Settings(env="CartPole-v1", algo=algo, ppo_lr=3e-3, **sizes))
+    # Shared RAT spends most of its clipped step on the critic.
+    rates = {"ppo_lr": 3e-3, "lr": 0.3 if shared else 0.05}
+    trainer = Trainer(Settings(env="CartPole-v1", algo=algo, shared=shared, **rates, **sizes))
     while trainer.step < 20_000 and not trainer.envs.mean_return > 100:  # a random policy gets 22
         trainer.iterate()
     assert trainer.envs.mean_return > 100
@@ -201,12 +327,15 @@ def test_every_method_learns_cartpole(algo):
         ("rat", "FrozenLake-v1"),  # random moves, and observations that are not vectors
         ("rat", "Offset-v0"),
         ("rat", "Hopper-v5"),
+        ("rat --shared --memory=kaczmarz --state-std", "Pendulum-v1"),
+        ("ppo --shared", "Lamp-v0"),
+        ("kfac --published", "Pendulum-v1"),
     ],
 )
 def test_resuming_changes_no_result(run, tmp_path, algo, env):
     if env == "Hopper-v5":
         pytest.importorskip("mujoco", reason="needs MuJoCo: pip install '.[rl]'")
-    options = [*SMALL, f"--algo={algo}", f"--env={env}", "--refresh=3"]
+    options = [*SMALL, *f"--algo={algo}".split(), f"--env={env}", "--refresh=3"]
     whole = run(tmp_path / "whole", *options, "--steps=288")
     run(tmp_path / "parts", *options, "--steps=144")
     with (tmp_path / "parts/progress.csv").open("a") as file:
@@ -220,13 +349,100 @@ def test_resuming_changes_no_result(run, tmp_path, algo, env):
     torch.testing.assert_close(*actors, rtol=0, atol=0)
 
 
-def test_a_released_checkpoint_goes_on_as_it_did_then(run, tmp_path):
-    """Commit 4bdb593 saved both, with SMALL, --algo=ppo and --env=Pendulum-v1."""
-    saved = torch.load(Path(__file__).with_name("released_run.pt"), weights_only=True)
+@pytest.mark.parametrize("name", ["released_run", "released_rat_run"])
+def test_a_released_checkpoint_goes_on_as_it_did_then(run, tmp_path, name):
+    """Commit 4bdb593 saved both with SMALL: PPO on Pendulum-v1, and RAT on Lamp-v0."""
+    saved = torch.load(Path(__file__).with_name(f"{name}.pt"), weights_only=True)
     torch.save(saved["halfway"], tmp_path / checkpoint.NAME)
     run(tmp_path, "--resume", "--steps=144")
-    for name, expected in saved["end"].items():
-        torch.testing.assert_close(checkpoint.load(tmp_path)[name], expected)
+    for part, expected in saved["end"].items():
+        torch.testing.assert_close(checkpoint.load(tmp_path)[part], expected)
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+def test_an_interrupt_finishes_the_rollout_saves_and_plots(tmp_path, monkeypatch, number):
+    options, update = [*SMALL, "--env=CartPole-v1", "--steps=216"], Trainer.update_critic
+    signals = [number]
+
+    def interrupted(self, batch):
+        if signals:
+            signal.raise_signal(signals.pop())
+        return update(self, batch)
+
+    monkeypatch.setattr(Trainer, "update_critic", interrupted)
+    with pytest.raises(SystemExit, match="saved at step 72"):
+        train_policy.main([*options, f"--out={tmp_path / 'parts'}"])
+    assert (tmp_path / "parts/progress.png").exists()
+    monkeypatch.setattr(progress, "plot", lambda *_: None)
+    train_policy.main(["--resume", f"--out={tmp_path / 'parts'}"])
+    train_policy.main([*options, f"--out={tmp_path / 'whole'}"])
+    actors = [checkpoint.load(tmp_path / name)["actor"] for name in ("whole", "parts")]
+    torch.testing.assert_close(*actors, rtol=0, atol=0)
+    signals += [signal.SIGINT] * 2
+    with pytest.raises(KeyboardInterrupt):
+        train_policy.main([*options, f"--out={tmp_path / 'twice'}"])
+
+
+@pytest.mark.parametrize(
+    "name", ["settings.json", "progress.csv", "checkpoint.pt.partial", "progress.png"]
+)
+def test_a_failed_write_names_its_file(tmp_path, name):
+    (tmp_path / name).mkdir()
+    with pytest.raises(UsageError, match=f"cannot write .*{name.removesuffix('.partial')}: .+"):
+        train_policy.main([*SMALL, "--env=CartPole-v1", "--steps=1", f"--out={tmp_path}"])
+
+
+def test_a_damaged_checkpoint_is_refused(run, tmp_path):
+    run(tmp_path, *SMALL, "--env=CartPole-v1", "--steps=1")
+    path, state = tmp_path / checkpoint.NAME, checkpoint.load(tmp_path)
+    data, rng = path.read_bytes(), np.random.default_rng(0)
+    for at in [*rng.integers(len(data), size=60), len(data) - 1, len(data) - 66]:
+        path.write_bytes(data[:at] + bytes([data[at] ^ 1 << rng.integers(8)]) + data[at + 1 :])
+        with pytest.raises(UsageError, match="cannot resume"):
+            run(tmp_path, "--resume")
+    for key in state.keys() - {"format_version"}:
+        checkpoint.save(tmp_path, {name: state[name] for name in state.keys() - {key}})
+        with pytest.raises(UsageError, match=f"lacks '{key}'"):
+            run(tmp_path, "--resume")
+
+    old = torch.load(Path(__file__).with_name("released_run.pt"), weights_only=True)["halfway"]
+    torch.save(old, path)
+    data = bytearray(path.read_bytes())
+    data[data.index(old["actor"]["head.weight"].numpy().tobytes())] ^= 1
+    path.write_bytes(data)
+    with pytest.raises(UsageError, match="damaged"):
+        run(tmp_path, "--resume")
+
+
+def test_settings_tensorboard_and_evaluation(run, tmp_path, capsys):
+    from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+    run(tmp_path, *SMALL, "--env=Lamp-v0", "--steps=144", "--tensorboard", "--epochs=20")
+    rows = run(tmp_path, "--resume", "--steps=720")
+    settings = json.loads((tmp_path / "settings.json").read_text())
+    assert (settings["env"], settings["steps"]) == ("Lamp-v0", 720)
+    events = EventAccumulator(str(tmp_path / "tensorboard")).Reload().Scalars("kl")
+    assert [event.step for event in events] == [int(row["step"]) for row in rows]
+    assert [event.value for event in events] == pytest.approx([float(row["kl"]) for row in rows])
+    kept = (tmp_path / checkpoint.NAME).read_bytes()
+    assert run(tmp_path, "--evaluate=20") == rows
+    assert "likeliest actions: mean return 1.0," in capsys.readouterr().out
+    assert (tmp_path / checkpoint.NAME).read_bytes() == kept
+
+
+def test_two_ranks_train_one_agent(run, tmp_path):
+    script = Path(__file__).with_name("two_ranks.py")
+    launch = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2"]
+    paths = os.pathsep.join([str(Path(train_policy.__file__).parent), *sys.path])
+    result = subprocess.run(
+        [*launch, "--local-addr=127.0.0.1", script, tmp_path, *SMALL, "--env=Pendulum-v1"],
+        capture_output=True,
+        env=os.environ | {"PYTHONPATH": paths},
+    )
+    assert result.returncode == 0, result.stderr.decode()
+    assert [row["step"] for row in read(tmp_path / "rat/whole")] == ["144", "288", "432"]
+    with pytest.raises(UsageError, match="--nproc-per-node 2"):
+        run(tmp_path / "rat/whole", "--resume")
 
 
 def test_a_limit_of_zero_freezes_the_actor():
@@ -245,6 +461,11 @@ def test_mistakes_are_explained_and_lose_nothing(run, tmp_path):
         ("new", ["--resume"], "cannot resume"),
         ("new", ["--env=Nothing-v0"], "--env Nothing-v0"),
         ("new", ["--env=Buttons-v0"], "not Box or Discrete"),
+        ("new", ["--env=Labelled-v0"], "add --flatten"),
+        ("new", ["--env=Free-v0", "--actions=tanh"], "needs bounds"),
+        ("new", ["--shared", "--algo=kfac"], "only with --algo rat or ppo"),
+        ("new", ["--momentum=0.9"], "takes no --momentum"),
+        ("new", ["--evaluate=1"], "cannot resume"),
         ("new", ["--device=abacus"], "--device abacus"),
         ("new", ["--gamma=2"], r"--gamma must be in \[0, 1\]"),
         ("new", ["--envs=1", "--horizon=4"], "two samples"),
@@ -255,7 +476,7 @@ def test_mistakes_are_explained_and_lose_nothing(run, tmp_path):
     assert not (tmp_path / "new").exists()
 
 
-def test_the_command_writes_its_three_files(tmp_path):
+def test_the_command_writes_its_files(tmp_path):
     options = [*SMALL, "--env=CartPole-v1", "--steps=100", f"--out={tmp_path}"]
     result = subprocess.run([sys.executable, train_policy.__file__, *options], capture_output=True)
     assert result.returncode == 0, result.stderr.decode()

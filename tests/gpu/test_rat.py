@@ -6,9 +6,10 @@ from contextlib import nullcontext
 import pytest
 import torch
 
-from fastclip import flat_grads, natural
+from fastclip import flat_grads, natural, optim
 from fastclip.per_sample import jacobian
 from fastclip.rat import solve
+from tests.optim import dense_rat
 from tests.per_sample.oracle import (
     assert_methods_match,
     dense_step,
@@ -118,3 +119,18 @@ def test_an_ordinary_solve_and_step_sync_once(options):
         finally:
             torch.cuda.set_sync_debug_mode("default")
     assert sum("called a synchronizing" in str(warning.message) for warning in caught) == 1
+
+
+@pytest.mark.parametrize("memory", dense_rat.MEMORIES)
+def test_the_optimizer_matches_dense_algebra_past_a_skipped_step(memory):
+    model = dense_rat.network().to(DEVICE)
+    dense = dense_rat.DenseRAT(model, memory, max_norm=0.05)
+    optimizer = optim.RAT(model.parameters(), memory=memory, max_norm=0.05)
+    for seed in range(4):
+        batch = [each.to(DEVICE) for each in dense_rat.minibatch(seed)]
+        if seed == 1:
+            batch[1][0] = torch.nan
+        else:
+            dense.step(batch)
+        dense_rat.step(model, optimizer, batch)
+        dense.check(model)
