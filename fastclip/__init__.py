@@ -1,4 +1,4 @@
-"""Fused gradient clipping and per-sample Gram solves for PyTorch."""
+"""Fused gradient clipping, optimizers and per-sample Gram solves for PyTorch."""
 
 import importlib
 from typing import TYPE_CHECKING
