@@ -43,10 +43,12 @@ def noting_interrupts() -> Iterator[list[int]]:
 
 def train(trainer: Trainer, out: Path, interrupts: list[int]) -> None:
     settings, history, writes = trainer.settings, trainer.history, ranks.rank() == 0
-    if writes:
-        progress.write_settings(out / "settings.json", settings)
     written = logged = 0  # a resumed run rewrites the logs, which may be ahead of the checkpoint
     done = trainer.step >= settings.steps
+    if done and writes:
+        print(f"The run already has {trainer.step:,} steps. Raise --steps to go on.")
+    elif writes:
+        progress.write_settings(out / "settings.json", settings)
     with tqdm(
         total=settings.total_steps,
         initial=trainer.step,

@@ -33,7 +33,8 @@ def save(directory: Path, state: dict[str, Any]) -> None:
 
 def load(directory: Path) -> dict[str, Any]:
     data = (directory / NAME).read_bytes()
-    if zipfile.ZipFile(io.BytesIO(data)).testzip():  # the only check that format 1 allows
+    # These are the only checks that format 1 allows.
+    if not zipfile.is_zipfile(io.BytesIO(data)) or zipfile.ZipFile(io.BytesIO(data)).testzip():
         raise ValueError("it is damaged")
     state = torch.load(io.BytesIO(data), map_location="cpu", weights_only=True)
     if not isinstance(state, dict) or state.get("format_version") not in (1, FORMAT_VERSION):

@@ -3,6 +3,7 @@
 import argparse
 import dataclasses
 import math
+import os
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -54,13 +55,13 @@ class Settings:
     entropy: float = option(0.0, "weight of the entropy bonus")
     damping: float = option(0.1, "added to the Fisher matrix", low=1e-12)
     max_norm: float = option(0.5, "clip of the actor's gradient")
-    lr: float = option(0.05, "first and highest rate of the actor's SGD")
+    lr: float = option(0.05, "first and highest rate of the actor's SGD; ppo has --ppo-lr")
     momentum: float = option(0.0, "diag, fvp, kfac, ekfac: of the actor's SGD", high=1)
     min_lr: float = option(1e-4, "lowest rate of the actor")
     schedule: str = option("kl", "of the actor's rate", "kl", "cosine", "constant")
     target_kl: float = option(0.008, "the kl schedule acts above twice and below half of this")
-    critic_lr: float = option(1e-3, "rate of the critic's Adam")
-    critic_max_norm: float = option(5.0, "clip of the critic's gradient")
+    critic_lr: float = option(1e-3, "rate of the critic's Adam, unless --shared")
+    critic_max_norm: float = option(5.0, "clip of the critic's gradient, unless --shared")
 
     memory: str = option("gradient", "rat: of earlier steps", "gradient", "none", "kaczmarz")
     cg_iterations: int = option(10, "fvp: conjugate-gradient steps", low=1)
@@ -153,11 +154,12 @@ def parse(arguments: Sequence[str] | None) -> tuple[Settings, Path, dict[str, An
             start = {f.name: saved["settings"][f.name] for f in dataclasses.fields(Settings)}
         except Exception as error:  # a damaged file can raise anything
             raise unreadable(out, error) from None
-    elif (out / checkpoint.NAME).exists():
+    elif os.path.exists(out / checkpoint.NAME):  # Path.exists can raise.
         raise UsageError(f"{out} holds a run; add --resume, or choose another --out")
     if given.pop("published", False):
         given = published((start | given).get("algo", Settings.algo)) | given
-    for name in given.keys() - FREE if saved else ():
+    free = FREE | {"seed"} if given.get("evaluate") else FREE
+    for name in given.keys() - free if saved else ():
         if given[name] != start[name]:
             raise UsageError(
                 f"the run in {out} has {flag(name)} {start[name]}, which cannot change"
@@ -167,4 +169,4 @@ def parse(arguments: Sequence[str] | None) -> tuple[Settings, Path, dict[str, An
 
 def unreadable(out: Path, error: Exception) -> UsageError:
     cause = f"it lacks {error}" if isinstance(error, KeyError) else error
-    return UsageError(f"cannot resume from {out / checkpoint.NAME}: {cause}")
+    return UsageError(f"cannot resume or evaluate {out / checkpoint.NAME}: {cause}")

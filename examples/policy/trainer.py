@@ -91,6 +91,8 @@ class Trainer:
             losses = losses or [self.value_loss(batch)]
             measures = kl_divergence(before, after), after.entropy(), torch.stack(losses)
             kl, entropy, loss = ranks.mean(torch.stack([each.mean() for each in measures])).tolist()
+        if not (math.isfinite(kl) and any(map(math.isfinite, norms))):
+            raise UsageError(f"training has diverged after step {self.step:,}; try a lower rate")
         (group,) = optimizer.param_groups
         row = {
             "step": self.step + settings.rollout_steps,

@@ -2,8 +2,10 @@
 
 import json
 import sys
+import warnings
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from math import inf
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -168,8 +170,11 @@ class Takeover:
         check_format(state_dict, "ClipCallback", "skips", _FORMAT_VERSION)
         self._policy.loader(state_dict)()
 
-    def _attach(self, optimizer: Any, model: Module, clip_value: float | None = None) -> None:
-        """``optimizer`` is in the trainer's wrapper, and ``clip_value`` is the trainer's."""
+    def _attach(
+        self, optimizer: Any, model: Module, limit: float | None, by_value: bool = False
+    ) -> None:
+        """``optimizer`` is in the trainer's wrapper, and ``limit`` is the trainer's."""
+        is_limited = limit is not None and 0 < limit < inf
         held = Held(optimizer)
         parameters = [each for group in held.inner.param_groups for each in group["params"]]
         _check_optimizer(held.inner, parameters)
@@ -184,10 +189,17 @@ class Takeover:
                     f"fastclip.optim.{type(held.inner).__name__} clips for itself here, so give "
                     f"{', '.join(names)} to it and not to ClipCallback"
                 )
+            own, name = held.inner._policy, "clip_value" if by_value else "max_norm"
+            if is_limited and (own.request.clip_value == inf if by_value else own.max_norm is None):
+                warnings.warn(
+                    f"ClipCallback switches the trainer's clip to {limit} off, and the optimizer "
+                    f"has no `{name}` to take its place. Give it one, or set the trainer's to 0.",
+                    stacklevel=2,
+                )
         else:
             options = dict(self._options)
-            if options["clip_value"] is None:
-                options["clip_value"] = clip_value
+            if options["clip_value"] is None and by_value and is_limited:
+                options["clip_value"] = limit
             clipper = _ModelClipper(optimizer, self._max_norm, process_group=self._group, **options)
             clipper.model = model
             clipper._policy.loader(self._policy.save())()

@@ -50,6 +50,19 @@ def _step_unless_skipped(
     return loss
 
 
+def _no_clip(*_: Any, **__: Any) -> None:
+    raise refusal(
+        "a call of `clip_gradients`, which would hide spikes", "give the limit to the callback"
+    )
+
+
+def _no_raw_step(plugin: Any, *_: Any) -> None:
+    if "_clip_gradients" not in vars(plugin):  # It is there for the length of a step of ours.
+        raise refusal(
+            "a step that goes around Lightning", "step the optimizer that `self.optimizers()` gives"
+        )
+
+
 class ClipCallback(Takeover, Callback):  # type: ignore[misc]
     __doc__ = f"""Clips in the Trainer's place, skips bad steps and logs the norms.
     {Takeover.__doc__}
@@ -74,7 +87,10 @@ class ClipCallback(Takeover, Callback):  # type: ignore[misc]
         self._attach_to(trainer)
         plugin = trainer.precision_plugin
         step = partial(self._optimizer_step, trainer, plugin.optimizer_step)
-        self._shadows.enter_context(shadowing(plugin, optimizer_step=step))
+        self._shadows.enter_context(shadowing(plugin, optimizer_step=step, clip_gradients=_no_clip))
+        if self._clipper is not None and not pl_module.automatic_optimization:
+            hook = partial(_no_raw_step, plugin)
+            self._shadows.enter_context(trainer.optimizers[0].register_step_pre_hook(hook))
 
     def on_train_end(self, trainer: Any, pl_module: Any) -> None:
         self._release()
@@ -87,11 +103,10 @@ class ClipCallback(Takeover, Callback):  # type: ignore[misc]
             raise refusal(
                 "several optimizers", "give them to a fastclip.Clipper in `training_step` instead"
             )
-        limit, module = trainer.gradient_clip_val, trainer.lightning_module
-        by_value = trainer.gradient_clip_algorithm == "value" and limit is not None and limit > 0
+        module, by_value = trainer.lightning_module, trainer.gradient_clip_algorithm == "value"
         # Only FSDP1's wrapper is needed, and DDP's would show in the parameters' names.
         model = trainer.model if hasattr(trainer.model, "sharding_strategy") else module
-        self._attach(module.optimizers(), model, limit if by_value else None)
+        self._attach(module.optimizers(), model, trainer.gradient_clip_val, by_value)
 
     def _optimizer_step(
         self,

@@ -81,7 +81,7 @@ class ClipCallback(Takeover, TrainerCallback):  # type: ignore[misc]
         self._policy.loader({})()
         if _KEY in state.stateful_callbacks:
             self.load_state_dict(state.stateful_callbacks[_KEY])
-        self._attach(trainer.optimizer, trainer.model)
+        self._attach(trainer.optimizer, trainer.model, args.max_grad_norm)
 
         saved = state.stateful_callbacks
         saved[_KEY] = _LiveState(self)

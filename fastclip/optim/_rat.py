@@ -81,8 +81,16 @@ class RAT(SGD):
             )
         self._replicas = replica_group if replica_group and replica_group.size() > 1 else None
         super().__init__(params, lr, max_norm=max_norm, **options)
-        if self._replicas is not None:  # So that no scaler keeps one rank from the all-reduce.
-            self._step_supports_amp_scaling = True
+        # A scaler then calls every step: its overflows count, and no rank misses an all-reduce.
+        self._step_supports_amp_scaling = True
+
+    @property
+    def memory(self) -> Memory:
+        return self._memory
+
+    @property
+    def decay(self) -> float:
+        return self._decay
 
     @property
     def damping(self) -> float:
@@ -106,6 +114,10 @@ class RAT(SGD):
     def _applied(self, weights: list[Tensor]) -> Tensor:
         """g, as one vector."""
         parts = [self.state.get(weight, {}).get(APPLIED) for weight in weights]
+        if any(p is not None and p.shape != w.shape for w, p in zip(weights, parts, strict=True)):
+            raise ValueError(
+                "RAT's memory does not fit its parameters. Was the state saved for another model?"
+            )
         return torch.cat(
             [
                 (torch.zeros_like(weight) if part is None else part).flatten().to(weights[0].device)
@@ -190,7 +202,10 @@ class RAT(SGD):
         for group in self.param_groups:
             for key in ("momentum", "weight_decay", "maximize"):
                 if group[key]:
-                    raise ValueError(f"RAT takes plain SGD steps, but a group has {key!r} set")
+                    raise ValueError(
+                        f"RAT takes plain SGD steps, but a group has {key!r} set. A cyclic "
+                        "scheduler needs cycle_momentum=False."
+                    )
         weights = self._trainable()
         if not any(self._replicas is not None or weight.grad is not None for weight in weights):
             super()._step()
@@ -249,6 +264,9 @@ class RAT(SGD):
                     dtype = torch.float32 if self._rule.has_master(weight) else None
                     state[APPLIED] = torch.empty_like(weight, dtype=dtype)
             state[APPLIED].copy_(part.view(weight.shape))
+        for weight, state in self.state.items():
+            if APPLIED in state and not weight.requires_grad:  # It has been frozen since.
+                state[APPLIED].mul_(0 if skipped is None else beside(skipped, weight))
 
     def __getstate__(self) -> dict[str, Any]:
         own = ("_damping", "_memory", "_decay", "_replicas")

@@ -210,6 +210,13 @@ def test_over_an_optimizer_that_clips_it_only_logs(run, scaled, fused):
     assert (callback.last_clip.max_norm, run.limit) == (2, 1)
 
 
+def test_a_limit_that_the_optimizer_does_not_replace_warns(run):
+    optimizer = partial(fastclip.optim.SGD, lr=1.0, max_skips=5)
+    assert_close(run(run.ClipCallback(), [1], optimizer=optimizer, limit=0), -GRADIENT)
+    with pytest.warns(UserWarning, match="no `max_norm`"):
+        run(run.ClipCallback(), [1], optimizer=optimizer)
+
+
 @pytest.mark.parametrize("name", ["max_norm", "norm_type", "clip_value", "skip_above", "max_skips"])
 def test_over_an_optimizer_that_clips_it_takes_no_option(run, name):
     optimizer = partial(fastclip.optim.SGD, lr=1.0, max_norm=2.0)

@@ -93,6 +93,28 @@ def test_manual_optimization_with_one_optimizer(run, scaled):
     assert_close(weights, -2 * UNIT)
 
 
+@pytest.mark.parametrize("mistake", ["clip_gradients", "goes around Lightning"])
+def test_manual_optimization_that_would_get_past_it_is_refused(run, mistake):
+    class Manual(Module):
+        automatic_optimization = False
+
+        def training_step(self, batch):
+            self.manual_backward(super().training_step(batch))
+            if mistake == "clip_gradients":
+                self.clip_gradients(self.optimizers(), 0.5, "norm")
+            self.optimizers(use_pl_optimizer=mistake == "clip_gradients").step()
+
+    with pytest.raises(ValueError, match=mistake):
+        run(ClipCallback(1.0), limit=None, kind=Manual)
+    assert not any(parameter.any() for parameter in run.net.parameters())
+
+
+def test_a_clip_by_value_that_the_optimizer_does_not_replace_warns(run):
+    optimizer = partial(fastclip.optim.SGD, lr=1.0, max_norm=9.0)
+    with pytest.warns(UserWarning, match="no `clip_value`"):
+        run(ClipCallback(), [1], optimizer=optimizer, gradient_clip_algorithm="value")
+
+
 def test_a_scheduler_goes_on_through_a_skipped_first_step_without_a_warning(run):
     def optimizer(parameters):
         optimizer = SGD(parameters)

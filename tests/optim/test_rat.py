@@ -130,23 +130,47 @@ def test_a_closure_and_another_loss_are_part_of_the_step(memory):
 
 
 @memories
-@pytest.mark.parametrize("options", [{}, {"master_weights": True}], ids=["scaler", "optimizer"])
+@pytest.mark.parametrize("unscales", ["scaler", "optimizer"])
 @pytest.mark.parametrize("max_norm", [0.05, None])
-def test_the_memory_is_unscaled_whoever_unscales(memory, options, max_norm):
+def test_the_memory_is_unscaled_whoever_unscales(memory, unscales, max_norm):
     model, scaler = network(), torch.amp.GradScaler("cpu", 1024.0)
     dense = DenseRAT(model, memory, max_norm=max_norm)
-    optimizer = RAT(model.parameters(), memory=memory, max_norm=max_norm, **options)
+    optimizer = RAT(model.parameters(), memory=memory, max_norm=max_norm)
     for seed in range(4):
         inputs, advantages, ratio = minibatch(seed)
         jac = jacobian(model, model, inputs)
         weights = -ratio * optimizer.solve(jac, advantages, ratio=ratio) / len(inputs)
         optimizer.zero_grad()
         jac.backward(scaler.scale(weights * (math.inf if seed == 1 else 1)))
+        if unscales == "scaler":
+            scaler.unscale_(optimizer)
         scaler.step(optimizer)
         scaler.update()
         if seed != 1:
             dense.step(minibatch(seed))
         dense.check(model)
+    assert optimizer.skipped_steps == (max_norm is not None)
+
+
+@pytest.mark.parametrize("max_norm", [None, 100.0])
+def test_a_parameter_that_was_frozen_in_between_has_no_memory(max_norm):
+    a, b = (nn.Parameter(torch.zeros(1)) for _ in range(2))
+    optimizer = RAT([a, b], 1.0, max_norm=max_norm, memory="kaczmarz")
+    for trains, size in [(True, 1.0), (False, 0.0), (True, 0.0)]:
+        optimizer.zero_grad()
+        (size * (a + b.requires_grad_(trains))).backward()
+        optimizer.step()
+    assert b.item() == -1
+
+
+def test_the_state_of_another_model_is_refused():
+    small, large = nn.Linear(3, 1), nn.Linear(3, 2)
+    optimizer, other = RAT(small.parameters()), RAT(large.parameters())
+    large(torch.ones(3)).sum().backward()
+    other.step()
+    optimizer.load_state_dict(other.state_dict())
+    with pytest.raises(ValueError, match="another model"):
+        step(small, optimizer, minibatch(0))
 
 
 def test_master_weights_keep_a_float32_memory_through_a_checkpoint():
