@@ -62,7 +62,7 @@ class Run(NamedTuple):
 
 
 RUNS = {
-    "ant": Run("shared-rat", env="Ant-v5", steps=10 * MILLION),
+    "ant": Run("shared-rat", env="Ant-v4", steps=10 * MILLION),
     **{f"{method}-0": Run(method) for method in METHODS_SHOWN},
     "shared-rat-0": Run("shared-rat", steps=10 * MILLION),
     **{f"{method}-{seed}": Run(method, seed) for method in (*MEMORIES, "ppo") for seed in (1, 2)},
@@ -134,7 +134,7 @@ def report(directory: Path, images: Path) -> None:
 
     comparison, singles = (Figure(figsize=(12, 3.8), layout="constrained") for _ in range(2))
     by_step, by_time, memories = comparison.subplots(1, 3, sharey=True)
-    alone = dict(zip(("HalfCheetah-v5", "Ant-v5", BREAKOUT), singles.subplots(1, 3), strict=True))
+    alone = dict(zip(("HalfCheetah-v5", "Ant-v4", BREAKOUT), singles.subplots(1, 3), strict=True))
     for name, curve in curves.items():
         run = RUNS[name]
         if run.steps > MILLION or run.env == BREAKOUT:
