@@ -166,7 +166,7 @@ class Clipper:
         ]
 
     def _is_accumulating(self) -> bool:
-        return bool(self._held) and self._held[0].is_accumulating()
+        return len(self._held) > 0 and self._held[0].is_accumulating()
 
     def _nothing(self) -> ClipResult:
         return result_of(Report(*self._policy.nothing(self._parameters())))

@@ -102,7 +102,7 @@ class Layouts:
             model, positions = models[run.start], range(run.start, run.stop)
             row = self._row_for(model)
             count = len(positions)
-            if models is not present:
+            if len(present) < len(items):
                 count = len([i for i in positions if tensors[i] is not None])
             own, taken = slice(taken, taken + count), taken + count
             if row is None:

@@ -43,11 +43,12 @@ class TracedBatch(TorchBatch):
 
     def reduce(self, request: Request) -> Tensor:
         clip_value = request.clip_value if is_limit(request.clip_value) else None
+        pairs = zip(self.sources, self.destinations, strict=True)  # 2.11 cannot trace `is` on lists
         # The operator has no rule for subclasses or vmap, and rounds a clamp to its input's dtype.
         if (
             not all(_is_plain(tensor) for tensor in self.sources)
             or _torch.transforms_active()
-            or (clip_value is not None and self.destinations is not self.sources)
+            or (clip_value is not None and not all(source is out for source, out in pairs))
         ):
             return TorchBatch.reduce(self, request)
         with torch.no_grad():
