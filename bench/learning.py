@@ -65,7 +65,7 @@ RUNS = {
     "ant": Run("shared-rat", env="Ant-v4", steps=10 * MILLION),
     **{f"{method}-0": Run(method) for method in METHODS_SHOWN},
     "shared-rat-0": Run("shared-rat", steps=10 * MILLION),
-    **{f"{method}-{seed}": Run(method, seed) for method in (*MEMORIES, "ppo") for seed in (1, 2)},
+    **{f"{method}-{seed}": Run(method, seed) for method in MEMORIES for seed in (1, 2)},
     **{f"breakout-{method}": Run(method, env=BREAKOUT) for method in ("rat", "ppo")},
 }
 
