@@ -44,6 +44,8 @@ METHODS_SHOWN = {
     "ekfac": ("EKFAC", "--algo=ekfac"),
     "diag": ("Diagonal Fisher", "--algo=diag"),
 }
+COMPARED = [*METHODS_SHOWN]
+METHODS_SHOWN["tuned-rat"] = ("RAT, tuned", "--damping=0.001 --lr=0.5")  # for Breakout alone
 MEMORIES = ("rat", "none", "kaczmarz")
 BREAKOUT = "MinAtar/Breakout-v1"
 MILLION = 1_000_000
@@ -63,10 +65,10 @@ class Run(NamedTuple):
 
 RUNS = {
     "ant": Run("shared-rat", env="Ant-v4", steps=10 * MILLION),
-    **{f"{method}-0": Run(method) for method in METHODS_SHOWN},
+    **{f"{method}-0": Run(method) for method in COMPARED},
     "shared-rat-0": Run("shared-rat", steps=10 * MILLION),
     **{f"{method}-{seed}": Run(method, seed) for method in MEMORIES for seed in (1, 2)},
-    **{f"breakout-{method}": Run(method, env=BREAKOUT) for method in ("rat", "ppo")},
+    **{f"breakout-{method}": Run(method, env=BREAKOUT) for method in ("rat", "tuned-rat", "ppo")},
 }
 
 Curve = dict[str, NDArray[np.float64]]
@@ -108,7 +110,7 @@ def draw(axes: Axes, curve: Curve, x: str, run: Run) -> None:
     axes.plot(
         curve[x][moved] / unit,
         curve["mean_return"][moved],
-        color=f"C{list(METHODS_SHOWN).index(run.method)}",
+        color=f"C{COMPARED.index(run.method) if run.method in COMPARED else 1}",
         label=METHODS_SHOWN[run.method][0] if run.seed == 0 else None,
         linewidth=1.3,
     )
@@ -159,7 +161,7 @@ def report(directory: Path, images: Path) -> None:
 def time_updates(rounds: int) -> None:
     """Alternate the methods, each on minibatches of a real rollout of its own."""
     cases = {}
-    for name in METHODS_SHOWN:
+    for name in COMPARED:
         with tempfile.TemporaryDirectory() as out:
             settings, _, _ = parse([*Run(name).flags(), "--threads=0", f"--out={out}"])
         trainer = Trainer(settings)
