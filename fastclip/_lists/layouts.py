@@ -91,8 +91,9 @@ class Layouts:
         """The trainable parameters that have no gradient on this rank."""
 
         present = [tensor for tensor in tensors if tensor is not None]
+        has_gaps = len(present) < len(items)
         models = present  # What shows each item's layout.
-        if len(present) < len(items):
+        if has_gaps:
             pairs = list(zip(items, tensors, strict=True))
             self.missing = [item for item, tensor in pairs if tensor is None and item.requires_grad]
             models = [item if tensor is None else tensor for item, tensor in pairs]
@@ -102,7 +103,7 @@ class Layouts:
             model, positions = models[run.start], range(run.start, run.stop)
             row = self._row_for(model)
             count = len(positions)
-            if len(present) < len(items):
+            if has_gaps:
                 count = len([i for i in positions if tensors[i] is not None])
             own, taken = slice(taken, taken + count), taken + count
             if row is None:

@@ -210,8 +210,8 @@ class Lightning(Run):
             arguments["plugins"] = lightning.pytorch.plugins.MixedPrecision(
                 "16-mixed", "cpu", scaler
             )
+        arguments.setdefault("accelerator", "cpu")
         self.trainer = lightning.Trainer(
-            accelerator="cpu",
             max_epochs=1,
             gradient_clip_val=limit,
             accumulate_grad_batches=accumulate,
