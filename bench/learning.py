@@ -44,31 +44,32 @@ METHODS_SHOWN = {
     "ekfac": ("EKFAC", "--algo=ekfac"),
     "diag": ("Diagonal Fisher", "--algo=diag"),
 }
-COMPARED = [*METHODS_SHOWN]
-METHODS_SHOWN["tuned-rat"] = ("RAT, tuned", "--damping=0.001 --lr=0.5")  # for Breakout alone
 MEMORIES = ("rat", "none", "kaczmarz")
-BREAKOUT = "MinAtar/Breakout-v1"
+CHEETAH, ANT, BREAKOUT = "HalfCheetah-v5", "Ant-v4", "MinAtar/Breakout-v1"
+TASKS = {CHEETAH: "halfcheetah", ANT: "ant", BREAKOUT: "breakout"}
 MILLION = 1_000_000
 
 
 class Run(NamedTuple):
     method: str
     seed: int = 0
-    env: str = "HalfCheetah-v5"
+    env: str = CHEETAH
     steps: int = MILLION
+    tuning: str = ""
 
     def flags(self) -> list[str]:
         # One thread a run makes its CPU time what its wall time would be on an idle core.
         given = f"--published --threads=1 --env={self.env} --seed={self.seed} --steps={self.steps}"
-        return f"{given} {METHODS_SHOWN[self.method][1]}".split()
+        return f"{given} {METHODS_SHOWN[self.method][1]} {self.tuning}".split()
 
 
 RUNS = {
-    "ant": Run("shared-rat", env="Ant-v4", steps=10 * MILLION),
-    **{f"{method}-0": Run(method) for method in COMPARED},
+    "ant": Run("shared-rat", env=ANT, steps=10 * MILLION),
+    **{f"{method}-0": Run(method) for method in METHODS_SHOWN},
     "shared-rat-0": Run("shared-rat", steps=10 * MILLION),
-    **{f"{method}-{seed}": Run(method, seed) for method in MEMORIES for seed in (1, 2)},
-    **{f"breakout-{method}": Run(method, env=BREAKOUT) for method in ("rat", "tuned-rat", "ppo")},
+    **{f"{method}-{seed}": Run(method, seed) for method in (*MEMORIES, "ppo") for seed in (1, 2)},
+    **{f"breakout-{method}": Run(method, env=BREAKOUT) for method in ("rat", "ppo")},
+    "breakout-tuned-rat": Run("rat", env=BREAKOUT, tuning="--damping=0.001 --lr=0.5"),
 }
 
 Curve = dict[str, NDArray[np.float64]]
@@ -110,8 +111,9 @@ def draw(axes: Axes, curve: Curve, x: str, run: Run) -> None:
     axes.plot(
         curve[x][moved] / unit,
         curve["mean_return"][moved],
-        color=f"C{COMPARED.index(run.method) if run.method in COMPARED else 1}",
-        label=METHODS_SHOWN[run.method][0] if run.seed == 0 else None,
+        color=f"C{[*METHODS_SHOWN].index(run.method)}",
+        label=f"{METHODS_SHOWN[run.method][0]} {run.tuning}" if run.seed == 0 else None,
+        linestyle="--" if run.tuning else "-",
         linewidth=1.3,
     )
     axes.set(xlabel=text, ylabel="mean return", title=run.env)
@@ -133,35 +135,42 @@ def report(directory: Path, images: Path) -> None:
                 f"| {f'{passed[0]:,.0f}' if len(passed) else '-'} "
                 f"| {curve['cpu_s'][-1] / 60:.1f} | {np.median(curve['update_cpu_ms']):.1f} |"
             )
+    plot(curves, images)
 
-    comparison, singles = (Figure(figsize=(12, 3.8), layout="constrained") for _ in range(2))
-    by_step, by_time, memories = comparison.subplots(1, 3, sharey=True)
-    alone = dict(zip(("HalfCheetah-v5", "Ant-v4", BREAKOUT), singles.subplots(1, 3), strict=True))
+
+def plot(curves: dict[str, Curve], images: Path) -> None:
+    """Draws each figure that has a run, and leaves the others' files alone."""
+    figures: dict[str, Figure] = {}
+
+    def panels(name: str, count: int = 1) -> list[Axes]:
+        if name not in figures:
+            figures[name] = Figure(figsize=(4 * count, 3.8), layout="constrained")
+            figures[name].subplots(1, count, sharey=True)
+        return figures[name].axes
+
     for name, curve in curves.items():
         run = RUNS[name]
-        if run.steps > MILLION or run.env == BREAKOUT:
-            draw(alone[run.env], curve, "step", run)
-        if run.env == "HalfCheetah-v5" and run.method in MEMORIES:
-            draw(memories, curve, "step", run)
-        if run.env == "HalfCheetah-v5" and run.method not in MEMORIES[1:] and run.seed == 0:
-            draw(by_step, until(curve, MILLION), "step", run)
-            draw(by_time, until(curve, MILLION), "cpu_s", run)
-    if alone[BREAKOUT].lines:
+        if run.steps > MILLION or run.env != CHEETAH:
+            draw(panels(TASKS[run.env])[0], curve, "step", run)
+        if run.env == CHEETAH and run.method in MEMORIES:
+            draw(panels("memories")[0], curve, "step", run)
+        if run.env == CHEETAH and run.method not in MEMORIES[1:] and run.seed == 0:
+            for axes, x in zip(panels("methods", 2), ("step", "cpu_s"), strict=True):
+                draw(axes, until(curve, MILLION), x, run)
+    if "breakout" in figures:
         chance = random_return(BREAKOUT)
         print(f"\nA random policy gets {chance:.2f} on {BREAKOUT}.")
-        alone[BREAKOUT].axhline(chance, color="black", linestyle=":", label="Random")
-    for axes in (by_step, memories, *alone.values()):
-        if axes.lines:
-            axes.legend(fontsize="small")
+        panels("breakout")[0].axhline(chance, color="black", linestyle=":", label="Random")
     images.mkdir(parents=True, exist_ok=True)
-    comparison.savefig(images / "learning-methods.png", dpi=90)
-    singles.savefig(images / "learning-rat.png", dpi=90)
+    for name, figure in figures.items():
+        figure.axes[0].legend(fontsize="small")
+        figure.savefig(images / f"learning-{name}.png", dpi=90)
 
 
 def time_updates(rounds: int) -> None:
     """Alternate the methods, each on minibatches of a real rollout of its own."""
     cases = {}
-    for name in COMPARED:
+    for name in METHODS_SHOWN:
         with tempfile.TemporaryDirectory() as out:
             settings, _, _ = parse([*Run(name).flags(), "--threads=0", f"--out={out}"])
         trainer = Trainer(settings)

@@ -11,7 +11,7 @@ import torch
 from policy.errors import writing
 
 NAME = "checkpoint.pt"
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 DIGEST_BYTES = 64
 
 
@@ -37,12 +37,14 @@ def load(directory: Path) -> dict[str, Any]:
     if not zipfile.is_zipfile(io.BytesIO(data)) or zipfile.ZipFile(io.BytesIO(data)).testzip():
         raise ValueError("it is damaged")
     state = torch.load(io.BytesIO(data), map_location="cpu", weights_only=True)
-    if not isinstance(state, dict) or state.get("format_version") not in (1, FORMAT_VERSION):
-        raise ValueError(f"it is not a checkpoint of format 1 or {FORMAT_VERSION}")
+    if not isinstance(state, dict) or state.get("format_version") not in (1, 2, FORMAT_VERSION):
+        raise ValueError(f"it is not a checkpoint of format 1 to {FORMAT_VERSION}")
     if state["format_version"] == 1:
-        return from_format_1(state)
-    if data[-DIGEST_BYTES:] != digest(data[:-DIGEST_BYTES]):
+        state = from_format_1(state)
+    elif data[-DIGEST_BYTES:] != digest(data[:-DIGEST_BYTES]):
         raise ValueError("it is damaged, or has been edited")
+    if state["format_version"] < 3:
+        state["settings"] |= {"clip": "step", "max_lr": 0.0}
     return state
 
 

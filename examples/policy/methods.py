@@ -24,7 +24,8 @@ class Method(abc.ABC):
         self.actor, self.settings, self.critic = actor, settings, critic
         self.network = actor if critic is None else nn.ModuleList([actor, critic])
         self.parameters: list[Tensor] = list(self.network.parameters())
-        self.optimizer = self.make_optimizer(limit(settings.max_norm))
+        max_norm = limit(settings.max_norm) if settings.clip == "step" else torch.inf
+        self.optimizer = self.make_optimizer(max_norm)
 
     def make_optimizer(self, max_norm: float | Tensor) -> Optimizer:
         lr, momentum = self.settings.lr, self.settings.momentum
@@ -138,6 +139,8 @@ class Preconditioned(Method):
         ratio, advantages = self.weigh(batch, jac.output)
         jac.backward(-ratio * advantages / len(ratio))
         self.add_entropy_bonus(batch)
+        if self.settings.clip == "gradient":
+            fastclip.clip_grad_norm_(self.parameters, self.settings.max_norm)
         self.fisher.update(jac)
         step = self.fisher.solve(fastclip.flat_grads(self.parameters))
         if self.settings.algo != "diag":

@@ -55,9 +55,16 @@ class Settings:
     entropy: float = option(0.0, "weight of the entropy bonus")
     damping: float = option(0.1, "added to the Fisher matrix", low=1e-12)
     max_norm: float = option(0.5, "clip of the actor's gradient")
-    lr: float = option(0.05, "first and highest rate of the actor's SGD; ppo has --ppo-lr")
+    clip: str = option(
+        "step",
+        "what --max-norm clips: the step; for diag, kfac and ekfac, the gradient before it is "
+        "preconditioned; or nothing",
+        *("step", "gradient", "none"),
+    )
+    lr: float = option(0.05, "first rate of the actor's SGD; ppo has --ppo-lr")
     momentum: float = option(0.0, "diag, fvp, kfac, ekfac: of the actor's SGD", high=1)
     min_lr: float = option(1e-4, "lowest rate of the actor")
+    max_lr: float = option(0.0, "lets the kl schedule rise above the first rate, as far as this")
     schedule: str = option("kl", "of the actor's rate", "kl", "cosine", "constant")
     target_kl: float = option(0.008, "the kl schedule acts above twice and below half of this")
     critic_lr: float = option(1e-3, "rate of the critic's Adam, unless --shared")
@@ -75,7 +82,7 @@ class Settings:
     decay: float = option(0.95, "kfac, ekfac: of the running averages", high=1)
     refresh: int = option(10, "kfac, ekfac: updates between eigendecompositions", low=1)
     max_kl: float = option(1e-3, "kfac, ekfac: cap on the predicted KL of one update")
-    ppo_lr: float = option(1e-3, "ppo: first and highest rate of the actor's Adam")
+    ppo_lr: float = option(1e-3, "ppo: first rate of the actor's Adam")
     ppo_clip: float = option(0.2, "ppo: clip range of the ratio")
 
     kaczmarz: dataclasses.InitVar[bool] = True  # False is another way to say memory="none"
@@ -95,6 +102,8 @@ class Settings:
             raise UsageError("--evaluate runs without torchrun")
         if self.momentum and self.algo in ("rat", "ppo"):
             raise UsageError(f"--algo {self.algo} takes no --momentum")
+        if self.clip == "gradient" and self.algo not in ("diag", "kfac", "ekfac"):
+            raise UsageError("--clip gradient goes only with --algo diag, kfac or ekfac")
 
     @property
     def batch_size(self) -> int:
@@ -111,8 +120,9 @@ class Settings:
 
 def published(algo: str) -> dict[str, Any]:
     """Where the settings of RAT's authors differ from the defaults."""
-    kronecker = {"lr": 0.01, "damping": 1e-3, "momentum": 0.9} if algo in ("kfac", "ekfac") else {}
-    return {"actions": "tanh", "max_observation": 5.0, "episodes": 100, **kronecker}
+    kronecker = {"lr": 0.01, "max_lr": 0.05, "damping": 1e-3, "momentum": 0.9, "clip": "gradient"}
+    own: dict[str, Any] = {"kfac": kronecker, "ekfac": kronecker, "fvp": {"clip": "none"}}
+    return {"actions": "tanh", "max_observation": 5.0, "episodes": 100, **own.get(algo, {})}
 
 
 # What may differ when a run is resumed.
@@ -157,7 +167,8 @@ def parse(arguments: Sequence[str] | None) -> tuple[Settings, Path, dict[str, An
     elif os.path.exists(out / checkpoint.NAME):  # Path.exists can raise.
         raise UsageError(f"{out} holds a run; add --resume, or choose another --out")
     if given.pop("published", False):
-        given = published((start | given).get("algo", Settings.algo)) | given
+        # A saved run keeps its method's own settings.
+        given = published("" if saved else given.get("algo", Settings.algo)) | given
     free = FREE | {"seed"} if given.get("evaluate") else FREE
     for name in given.keys() - free if saved else ():
         if given[name] != start[name]:

@@ -32,7 +32,7 @@ def next_rate(rate: float, highest: float, kl: float, step: int, settings: Setti
     if settings.schedule == "kl" and kl > 2 * settings.target_kl:
         return max(rate / 1.5, lowest)
     if settings.schedule == "kl" and kl < settings.target_kl / 2:
-        return min(rate * 1.5, highest)
+        return min(rate * 1.5, max(highest, settings.max_lr))
     return rate
 
 

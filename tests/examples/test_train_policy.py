@@ -29,6 +29,7 @@ from policy.networks import Actor, Critic, Moments
 from policy.rollout import Batch, collect
 from policy.settings import Settings, parse
 from policy.trainer import Trainer, next_rate
+from torch.nn.utils import parameters_to_vector
 
 import fastclip
 
@@ -214,6 +215,8 @@ def test_flags_for_the_memory_the_shared_rate_and_the_authors_settings(tmp_path)
     assert settings("--published") == Settings(actions="tanh", max_observation=5, episodes=100)
     kfac = settings("--published", "--algo=kfac", "--lr=0.2")
     assert (kfac.lr, kfac.damping, kfac.momentum) == (0.2, 1e-3, 0.9)
+    assert (kfac.clip, kfac.max_lr) == ("gradient", 0.05)
+    assert settings("--published", "--algo=fvp").clip == "none"
     assert (
         METHODS["kfac"](Actor(1, 2, Lamp.action_space), kfac).optimizer.defaults["momentum"] == 0.9
     )
@@ -264,10 +267,34 @@ def test_the_log_std_can_learn_to_depend_on_the_state():
     assert len(trainer.actor(states).stddev.unique()) == 5
 
 
-@pytest.mark.parametrize("algo", METHODS)
-def test_a_nan_batch_is_skipped_and_forgotten(algo):
+@pytest.mark.parametrize("algo", ["diag", "kfac", "ekfac"])
+def test_the_clip_takes_the_step_the_plain_gradient_or_nothing(algo):
     actor = Actor(3, 6, gym.spaces.Discrete(2))
-    method, kept = METHODS[algo](actor, Settings(algo=algo)), actor.head.weight.clone()
+    states, actions = torch.randn(16, 3), torch.randint(2, (16,))
+    log_probs = actor.log_prob(states, actions)
+    batch = Batch(states, actions, log_probs.detach(), torch.randn(16), torch.zeros(16))
+    centred = batch.advantages - batch.advantages.mean()
+    (log_probs * centred / centred.std(correction=0)).mean().backward()
+    plain = fastclip.flat_grads(actor.parameters()).norm()
+
+    def moved(clip):
+        settings = Settings(algo=algo, clip=clip, max_norm=0.1, lr=1.0, max_kl=math.inf)
+        method, flat = METHODS[algo](copy.deepcopy(actor), settings), parameters_to_vector
+        method.update(batch)
+        return flat(method.parameters) - flat(actor.parameters())
+
+    whole = moved("none")
+    assert 0.1 < plain < whole.norm() / 2
+    torch.testing.assert_close(moved("step"), 0.1 * whole / whole.norm())
+    torch.testing.assert_close(moved("gradient"), 0.1 * whole / plain)
+
+
+@pytest.mark.parametrize(
+    ("algo", "clip"), [*((algo, "step") for algo in METHODS), ("kfac", "gradient"), ("fvp", "none")]
+)
+def test_a_nan_batch_is_skipped_and_forgotten(algo, clip):
+    actor = Actor(3, 6, gym.spaces.Discrete(2))
+    method, kept = METHODS[algo](actor, Settings(algo=algo, clip=clip)), actor.head.weight.clone()
     states, actions = torch.randn(16, 3), torch.randint(2, (16,))
     batch = Batch(states, actions, torch.zeros(16), torch.randn(16), torch.zeros(16))
     assert math.isnan(method.update(batch._replace(observations=states * torch.nan)))
@@ -301,7 +328,8 @@ def test_learning_rate_schedules():
         (1.2e-4, 1.0, 1e-4),
     ]:
         assert next_rate(rate, 0.05, kl, 0, Settings()) == pytest.approx(expected)
-    cosine = Settings(schedule="cosine", steps=16384)
+    assert [next_rate(0.04, top, 0, 0, Settings(max_lr=0.05)) for top in (0.01, 1)] == [0.05, 0.06]
+    cosine = Settings(schedule="cosine", steps=16384, max_lr=1)
     rates = [next_rate(1.0, 0.05, 1.0, step, cosine) for step in (0, 8192, 16384)]
     assert rates == pytest.approx([0.05, 0.02505, 1e-4])
 
@@ -355,6 +383,15 @@ def test_a_released_checkpoint_goes_on_as_it_did_then(run, tmp_path, name):
     saved = torch.load(Path(__file__).with_name(f"{name}.pt"), weights_only=True)
     torch.save(saved["halfway"], tmp_path / checkpoint.NAME)
     run(tmp_path, "--resume", "--steps=144")
+    for part, expected in saved["end"].items():
+        torch.testing.assert_close(checkpoint.load(tmp_path)[part], expected)
+
+
+def test_a_checkpoint_of_format_2_goes_on_as_it_did_then(run, tmp_path):
+    """Commit 0076a08 saved it with SMALL and these flags, on Pendulum-v1."""
+    saved = torch.load(Path(__file__).with_name("format_2_run.pt"), weights_only=True)
+    (tmp_path / checkpoint.NAME).write_bytes(saved["file"])
+    run(tmp_path, "--resume", "--algo=kfac", "--published", "--steps=144")
     for part, expected in saved["end"].items():
         torch.testing.assert_close(checkpoint.load(tmp_path)[part], expected)
 
@@ -465,6 +502,7 @@ def test_mistakes_are_explained_and_lose_nothing(run, tmp_path):
         ("new", ["--env=Free-v0", "--actions=tanh"], "needs bounds"),
         ("new", ["--shared", "--algo=kfac"], "only with --algo rat or ppo"),
         ("new", ["--momentum=0.9"], "takes no --momentum"),
+        ("new", ["--clip=gradient"], "only with --algo diag"),
         ("new", ["--evaluate=1"], "cannot resume or evaluate"),
         ("x" * 999, ["--env=CartPole-v1"], "cannot write"),
         ("wild", [*SMALL, "--env=Pendulum-v1", "--algo=ppo", "--ppo-lr=1e3"], "has diverged"),
