@@ -222,6 +222,13 @@ def test_flags_for_the_memory_the_shared_rate_and_the_authors_settings(tmp_path)
     )
 
 
+def test_published_kfac_survives_its_first_rollout(run, tmp_path):
+    """At a rate of 0.01, this KL is in the millions."""
+    pytest.importorskip("mujoco")
+    (row,) = run(tmp_path, "--published", "--algo=kfac", "--steps=1")
+    assert float(row["kl"]) < 5
+
+
 @pytest.mark.parametrize(("actions", "sent"), [("clip", [1, 1.5]), ("tanh", [3, 4.8103])])
 def test_actions_are_brought_into_their_bounds(actions, sent):
     envs = Environments("Lopsided-v0", 2, 0, Settings(actions=actions))
