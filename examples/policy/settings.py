@@ -64,7 +64,7 @@ class Settings:
     lr: float = option(0.05, "first rate of the actor's SGD; ppo has --ppo-lr")
     momentum: float = option(0.0, "diag, fvp, kfac, ekfac: of the actor's SGD", high=1)
     min_lr: float = option(1e-4, "lowest rate of the actor")
-    max_lr: float = option(0.0, "lets the kl schedule rise above the first rate, as far as this")
+    max_lr: float = option(0.0, "highest rate of the kl schedule; 0 takes the first rate")
     schedule: str = option("kl", "of the actor's rate", "kl", "cosine", "constant")
     target_kl: float = option(0.008, "the kl schedule acts above twice and below half of this")
     critic_lr: float = option(1e-3, "rate of the critic's Adam, unless --shared")
@@ -81,7 +81,7 @@ class Settings:
     limit: float = option(0.5, "fvp: see --rescale")
     decay: float = option(0.95, "kfac, ekfac: of the running averages", high=1)
     refresh: int = option(10, "kfac, ekfac: updates between eigendecompositions", low=1)
-    max_kl: float = option(1e-3, "kfac, ekfac: cap on the predicted KL of one update")
+    max_kl: float = option(1e-3, "kfac, ekfac: cap on a step's predicted KL, before momentum")
     ppo_lr: float = option(1e-3, "ppo: first rate of the actor's Adam")
     ppo_clip: float = option(0.2, "ppo: clip range of the ratio")
 
@@ -167,16 +167,23 @@ def parse(arguments: Sequence[str] | None) -> tuple[Settings, Path, dict[str, An
             raise unreadable(out, error) from None
     elif os.path.exists(out / checkpoint.NAME):  # Path.exists can raise.
         raise UsageError(f"{out} holds a run; add --resume, or choose another --out")
+    typed = set(given)
     if given.pop("published", False):
         # A saved run keeps its method's own settings.
         given = published("" if saved else given.get("algo", Settings.algo)) | given
+        if "max_norm" in typed and "clip" not in typed and given.get("clip") == "none":
+            del given["clip"]
     free = FREE | {"seed"} if given.get("evaluate") else FREE
     for name in given.keys() - free if saved else ():
         if given[name] != start[name]:
             raise UsageError(
                 f"the run in {out} has {flag(name)} {start[name]}, which cannot change"
             )
-    return Settings(**start | given), out, saved
+    settings = Settings(**start | given)
+    first = settings.ppo_lr if settings.algo == "ppo" else settings.lr
+    if "max_lr" in typed and (settings.schedule != "kl" or 0 < settings.max_lr < first):
+        raise UsageError(f"--max-lr needs --schedule kl, and at least the first rate, {first}")
+    return settings, out, saved
 
 
 def unreadable(out: Path, error: Exception) -> UsageError:

@@ -217,6 +217,11 @@ def test_flags_for_the_memory_the_shared_rate_and_the_authors_settings(tmp_path)
     assert (kfac.lr, kfac.damping, kfac.momentum) == (0.2, 1e-3, 0.9)
     assert (kfac.clip, kfac.max_lr) == ("gradient", 0.05)
     assert settings("--published", "--algo=fvp").clip == "none"
+    assert settings("--published", "--algo=fvp", "--max-norm=1").clip == "step"
+    assert settings("--algo=ppo", "--max-lr=0.01").max_lr == 0.01
+    for idle in (["--max-lr=0.01"], ["--max-lr=0.5", "--schedule=cosine"]):
+        with pytest.raises(UsageError, match="--max-lr needs"):
+            settings(*idle)
     assert (
         METHODS["kfac"](Actor(1, 2, Lamp.action_space), kfac).optimizer.defaults["momentum"] == 0.9
     )
