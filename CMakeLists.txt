@@ -22,6 +22,8 @@ find_path(DLPACK_INCLUDE_DIR dlpack/dlpack.h REQUIRED)
 
 file(GLOB binding_sources CONFIGURE_DEPENDS csrc/python/*.cpp)
 pybind11_add_module(_C ${binding_sources})
+# One unit compiles pybind11 once, which halves the build. The files' private names must differ.
+set_target_properties(_C PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
 target_include_directories(_C SYSTEM PRIVATE ${DLPACK_INCLUDE_DIR})
 target_compile_options(_C PRIVATE "$<$<COMPILE_LANGUAGE:CXX>:${FASTCLIP_WARNINGS};-O2>")
 target_link_libraries(_C PRIVATE fastclip_cpu fastclip_cuda ${CMAKE_DL_LIBS})

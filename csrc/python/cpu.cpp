@@ -27,7 +27,7 @@ auto scheduled(const TensorList& list, Work work) {
   return work(cpu::Schedule(list.entries));
 }
 
-py::object scalar_of(double value, DType dtype) {
+py::object as_tensor(double value, DType dtype) {
   if (dtype == DType::float64) return tensor_of({}, dlpack_dtype(dtype), &value);
   auto narrow = static_cast<float>(value);
   if (dtype == DType::float32) return tensor_of({}, dlpack_dtype(dtype), &narrow);
@@ -80,7 +80,7 @@ py::object clip(const TensorList& list, double order, double max_norm) {
     schedule.transform(scaling);
     return norm;
   });
-  return norm ? scalar_of(*norm, list.norm_dtype) : py::none();
+  return norm ? as_tensor(*norm, list.norm_dtype) : py::none();
 }
 
 // What a call found. Making tensors of it takes as long as a small network's update, and most
@@ -92,12 +92,12 @@ struct Report {
 
   py::tuple tensors() const {
     const DType dtype = wide ? DType::float64 : DType::float32;
-    return py::make_tuple(scalar_of(raw_norm, dtype), scalar_of(verdict.total_norm, dtype),
-                          scalar_of(verdict.max_norm, dtype),
-                          scalar_of(verdict.total_norm * verdict.scaling.factor, dtype),
+    return py::make_tuple(as_tensor(raw_norm, dtype), as_tensor(verdict.total_norm, dtype),
+                          as_tensor(verdict.max_norm, dtype),
+                          as_tensor(verdict.total_norm * verdict.scaling.factor, dtype),
                           tensor_of({}, {kDLBool, 8, 1}, &verdict.found_inf),
                           tensor_of({}, {kDLBool, 8, 1}, &verdict.skipped),
-                          scalar_of(verdict.found_inf, DType::float32));
+                          as_tensor(verdict.found_inf, DType::float32));
   }
 };
 
@@ -135,7 +135,7 @@ void clip_units(const TensorList& pair, int64_t units, double clip_factor, doubl
 // nothing, for any call that is not ordinary.
 
 // NaN unless `object` is a float or an int.
-double number_of(PyObject* object) {
+double number_or_nan(PyObject* object) {
   if (PyFloat_Check(object)) return PyFloat_AS_DOUBLE(object);
   int overflow = 1;
   const long value = PyLong_CheckExact(object) ? PyLong_AsLongAndOverflow(object, &overflow) : 0;
@@ -166,10 +166,10 @@ py::object direct_clamp(py::handle parameters, double clip_value) {
 void bind_cpu(py::module_& m) {
   using Args = PyObject* const*;
   def_fast<3>(m, "direct_clip", [](Args args) {
-    return direct_clip(args[0], number_of(args[1]), number_of(args[2]));
+    return direct_clip(args[0], number_or_nan(args[1]), number_or_nan(args[2]));
   });
   def_fast<2>(m, "direct_clamp",
-              [](Args args) { return direct_clamp(args[0], number_of(args[1])); });
+              [](Args args) { return direct_clamp(args[0], number_or_nan(args[1])); });
   def_fast<2>(m, "cpu_run", [](Args args) {
     return py::cast(run(py::cast<const TensorList&>(args[0]), args[1]));
   });

@@ -16,19 +16,21 @@ namespace {
 
 const DLPackExchangeAPI* api = nullptr;
 
-[[noreturn]] void refuse(const std::string& missing) {
+[[noreturn]] void refuse_torch(const std::string& missing) {
   throw py::import_error("fastclip needs torch 2.11 or later: this torch has no " + missing);
 }
 
 void find_exchange_api(const py::module_& torch) {
   const py::object capsule =
       py::getattr(torch.attr("Tensor"), "__dlpack_c_exchange_api__", py::none());
-  if (!PyCapsule_IsValid(capsule.ptr(), "dlpack_exchange_api")) refuse("DLPack exchange table");
+  if (!PyCapsule_IsValid(capsule.ptr(), "dlpack_exchange_api"))
+    refuse_torch("DLPack exchange table");
   auto* header = static_cast<DLPackExchangeAPIHeader*>(
       PyCapsule_GetPointer(capsule.ptr(), "dlpack_exchange_api"));
   while (header && header->version.major != DLPACK_MAJOR_VERSION) header = header->prev_api;
   api = reinterpret_cast<const DLPackExchangeAPI*>(header);
-  if (!api || !api->dltensor_from_py_object_no_sync) refuse("DLPack exchange table of version 1");
+  if (!api || !api->dltensor_from_py_object_no_sync)
+    refuse_torch("DLPack exchange table of version 1");
 }
 
 void find_thread_pool(const py::module_& torch) {
@@ -36,13 +38,13 @@ void find_thread_pool(const py::module_& torch) {
   const py::bytes path =
       py::module_::import("os").attr("fsencode")(torch.attr("_C").attr("__file__"));
   void* library = dlopen(std::string(path).c_str(), RTLD_LAZY | RTLD_NOLOAD);
-  if (!library) refuse("loaded torch._C library");
+  if (!library) refuse_torch("loaded torch._C library");
   ThreadPool pool;
   pool.parallel_for =
       reinterpret_cast<decltype(pool.parallel_for)>(dlsym(library, "torch_parallel_for"));
   pool.get_num_threads =
       reinterpret_cast<decltype(pool.get_num_threads)>(dlsym(library, "torch_get_num_threads"));
-  if (!pool.parallel_for || !pool.get_num_threads) refuse("torch_parallel_for");
+  if (!pool.parallel_for || !pool.get_num_threads) refuse_torch("torch_parallel_for");
   set_thread_pool(pool);
 }
 

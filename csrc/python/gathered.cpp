@@ -7,7 +7,7 @@
 namespace fastclip {
 namespace {
 
-constexpr int64_t kFields = sizeof(ranks::Row) / sizeof(double);
+constexpr int64_t kRowLength = sizeof(ranks::Row) / sizeof(double);
 
 py::tuple join_ranks(const TensorList& list, py::handle tuple) {
   if (list.device.device_type != kDLCPU) throw py::value_error("the cpu kernels need CPU tensors");
@@ -24,7 +24,7 @@ py::tuple join_ranks(const TensorList& list, py::handle tuple) {
   }
   joined.push_back(ranks::finished(grid.order, total));
   const auto norm = static_cast<float>(joined.back().raw);
-  return py::make_tuple(tensor_of({grid.rows + 1, kFields}, dlpack_dtype(DType::float64),
+  return py::make_tuple(tensor_of({grid.rows + 1, kRowLength}, dlpack_dtype(DType::float64),
                                   joined.data(), joined.size()),
                         tensor_of({}, dlpack_dtype(DType::float32), &norm));
 }
@@ -43,7 +43,7 @@ Gathered::Gathered(const TensorList& list, py::handle tuple) {
   grid.order = order_of(tuple.attr("order").cast<double>());
   const Entry& entry = list.entries.at(0);
   if (!fits || entry.src_dtype != DType::float64 ||
-      entry.numel != kFields * grid.rows * grid.ranks_along(~0)) {
+      entry.numel != kRowLength * grid.rows * grid.ranks_along(~0)) {
     throw py::value_error("the ranks' tables do not fit their grid");
   }
   tables = static_cast<const ranks::Row*>(entry.src);
