@@ -40,7 +40,7 @@ format: $(VENV)/has-lint
 	clang-format -i $(NATIVE)
 
 clean:
-	rm -rf build dist fastclip/*.so *.egg-info
+	rm -rf build dist fastclip/*.so fastclip/triton_kernels *.egg-info
 
 $(VENV)/torch-$(TORCH):
 	$(PYTHON) -m venv $(VENV)

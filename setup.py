@@ -8,10 +8,12 @@ import subprocess
 import sys
 from pathlib import Path
 
-from setuptools import Extension, setup
+from setuptools import Extension, find_packages, setup
 from setuptools.command.build_ext import build_ext
 
 ROOT = Path(__file__).resolve().parent
+# The folder is installed inside fastclip, since Triton has a package of that name itself.
+KERNELS = "triton_kernels"
 
 
 def package_dir(name: str) -> Path:
@@ -23,6 +25,12 @@ def package_dir(name: str) -> Path:
 
 
 class CMakeBuild(build_ext):  # type: ignore[misc, unused-ignore]
+    def run(self) -> None:
+        link = ROOT / "fastclip" / KERNELS
+        if self.inplace and not link.exists():  # So that the checkout imports as it stands.
+            link.symlink_to(Path("..", KERNELS))
+        super().run()
+
     def build_extension(self, ext: Extension) -> None:
         module = Path(self.get_ext_fullpath(ext.name)).resolve()
         build = Path(self.build_temp).resolve()
@@ -43,4 +51,12 @@ class CMakeBuild(build_ext):  # type: ignore[misc, unused-ignore]
         subprocess.run(["cmake", "--build", str(build)], check=True)
 
 
-setup(ext_modules=[Extension("fastclip._C", sources=[])], cmdclass={"build_ext": CMakeBuild})
+setup(
+    packages=[
+        *find_packages(include=["fastclip*"], exclude=[f"fastclip.{KERNELS}*"]),
+        *(f"fastclip.{name}" for name in find_packages(include=[f"{KERNELS}*"])),
+    ],
+    package_dir={f"fastclip.{KERNELS}": KERNELS},
+    ext_modules=[Extension("fastclip._C", sources=[])],
+    cmdclass={"build_ext": CMakeBuild},
+)

@@ -15,7 +15,7 @@ from torch.multiprocessing.spawn import spawn
 
 import fastclip
 from bench.timing import race
-from fastclip._lists.ranks import gather
+from fastclip._distributed.exchange import gather
 
 RANKS, TENSORS, SHAPE, ROUNDS = 2, 400, (64, 64), 100
 FLOOR = "plain clip + gather"

@@ -1,5 +1,5 @@
-// Limits that follow the recent norms, for the CPU and CUDA alike. fastclip/_thresholds.py states
-// the same float64 steps in the same order, so a run can change devices.
+// Limits that follow the recent norms, for the CPU and CUDA alike. fastclip/_policy/thresholds.py
+// states the same float64 steps in the same order, so a run can change devices.
 #pragma once
 
 #include "rule.h"

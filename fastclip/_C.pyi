@@ -5,8 +5,7 @@ from typing import Any, SupportsFloat
 
 from torch import Tensor, device
 
-from fastclip._backends.batch import Request, Usage
-from fastclip._backends.ranks import Grid
+from fastclip._backends.batch import Grid, Request, Usage
 from fastclip._backends.reference_update import Row, Rule
 
 class TensorList:

@@ -3,25 +3,25 @@
 import importlib
 from typing import TYPE_CHECKING
 
-from fastclip import optim
-from fastclip._adaptive import adaptive_clip_grad_
+from fastclip import _migrations, optim
 from fastclip._backends.choice import use_backend
-from fastclip._clipper import Clipper, ClipResult
-from fastclip._coalesce import coalesce_grads_
-from fastclip._dropins import (
+from fastclip._clip.adaptive import adaptive_clip_grad_
+from fastclip._clip.coalesce import coalesce_grads_
+from fastclip._clip.dropins import (
     clip_grad_norm,
     clip_grad_norm_,
     clip_grad_value_,
     clip_grads_with_norm_,
     get_total_norm,
 )
-from fastclip._flat import flat_grads, set_grads_from_flat
+from fastclip._clip.flat import flat_grads, set_grads_from_flat
+from fastclip._clip.patch import patch, unpatch
+from fastclip._clip.stats import GradStats, grad_stats
 from fastclip._info import info
-from fastclip._master import MasterWeights
-from fastclip._patch import patch, unpatch
-from fastclip._stats import GradStats, grad_stats
-from fastclip._thresholds import Percentile, Threshold, ZScore
+from fastclip._policy.thresholds import Percentile, Threshold, ZScore
 from fastclip._version import __version__
+from fastclip.optim._clipper import Clipper, ClipResult
+from fastclip.optim._master import MasterWeights
 
 __all__ = [
     "ClipResult",
@@ -51,6 +51,8 @@ __all__ = [
     "unpatch",
     "use_backend",
 ]
+
+_migrations.register()
 
 if TYPE_CHECKING:
     from fastclip import natural, per_sample, rat

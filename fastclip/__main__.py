@@ -6,8 +6,8 @@ import runpy
 import sys
 from types import ModuleType
 
+from fastclip._clip.patch import patch
 from fastclip._diagnose import diagnose
-from fastclip._patch import patch
 
 
 def _patch_new_processes() -> None:

@@ -92,7 +92,7 @@ py::tuple split(const py::list& tensors, const std::optional<py::list>& outs, py
   return py::make_tuple(py::cast(std::move(lists)), rest);
 }
 
-// The rest is for the Triton kernels. fastclip/triton_kernels/table.py describes what they read.
+// The rest is for the Triton kernels. triton_kernels/table.py describes what they read.
 int kind_of(const TensorList& list, size_t i) {
   const Entry& entry = list.entries[i];
   const Slot* slot = list.updates.slots.empty() ? nullptr : &list.updates.slots[i];

@@ -4,15 +4,12 @@ import sys
 from array import array
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from math import inf
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from fastclip._native import C
-
-if TYPE_CHECKING:
-    from fastclip._backends.ranks import Grid
 
 Scalar = float | Tensor
 """A number, or a real 0-d tensor that needs no gradient. Its device may not be the batch's."""
@@ -95,6 +92,17 @@ class Usage(NamedTuple):
     """It is only read, for an update in float32, so the clamp is not rounded to 16 bits."""
     once: bool = False
     """An item that is listed twice counts once."""
+
+
+class Grid(NamedTuple):
+    """The ranks whose tables lie one after the other, with the first dimension varying fastest."""
+
+    sizes: tuple[int, ...]
+    rows: int
+    sharded_rows: int
+    """These come first, and row r is sharded along the dimensions that are the bits of r + 1: on
+    two dimensions, along the first, the second, and both. All else is replicated."""
+    order: float
 
 
 class Resident:
@@ -282,7 +290,7 @@ class Batch:
             self.transform(Request(max_norm=max_norm, total_norm=norm))
         return norm.to(self.dtype)
 
-    def join_ranks(self, grid: "Grid", asserts: bool) -> tuple[Tensor, Tensor]:
+    def join_ranks(self, grid: Grid, asserts: bool) -> tuple[Tensor, Tensor]:
         """`ranks.join_in_torch` as one kernel, for a batch whose one tensor is the tables.
 
         If ``asserts``, a conflict is a device-side assertion.

@@ -5,8 +5,7 @@ import os
 import torch
 from torch import Tensor
 
-from fastclip._backends.batch import Findings, KernelBatch, Request, Scalar, Update
-from fastclip._backends.ranks import Grid
+from fastclip._backends.batch import Findings, Grid, KernelBatch, Request, Scalar, Update
 from fastclip._native import C
 
 ISAS = ("generic", "avx2", "avx512")

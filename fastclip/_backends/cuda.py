@@ -3,8 +3,7 @@
 import torch
 from torch import Tensor
 
-from fastclip._backends.batch import Findings, KernelBatch, Packed, Request, Scalar, Update
-from fastclip._backends.ranks import Grid
+from fastclip._backends.batch import Findings, Grid, KernelBatch, Packed, Request, Scalar, Update
 from fastclip._native import C
 
 opened: dict[int, C.cuda.Kernels] = {}

@@ -10,27 +10,15 @@ and has four columns:
 """
 
 from math import inf, nan, prod
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from fastclip._backends.batch import empty_norm, join_norms
+from fastclip._backends.batch import Grid, empty_norm, join_norms
 
 COLUMNS, MISSING, PARTIAL = 4, 2, 3
 KERNEL_DIMS = 4
 """The most dimensions of a grid that the kernels take."""
-
-
-class Grid(NamedTuple):
-    """The ranks whose tables lie one after the other, with the first dimension varying fastest."""
-
-    sizes: tuple[int, ...]
-    rows: int
-    sharded_rows: int
-    """These come first, and row r is sharded along the dimensions that are the bits of r + 1: on
-    two dimensions, along the first, the second, and both. All else is replicated."""
-    order: float
 
 
 def _agreed(replicas: Tensor, order: float) -> Tensor:

@@ -14,6 +14,7 @@ from fastclip._backends.batch import (
     DTYPES,
     KERNEL_ORDERS,
     Batch,
+    Grid,
     Report,
     Request,
     SkipCounts,
@@ -21,11 +22,11 @@ from fastclip._backends.batch import (
 )
 from fastclip._backends.cpu import CpuBatch
 from fastclip._backends.kinds import EVERY_CLIP, Kinds
-from fastclip._backends.ranks import Grid, join_in_torch
+from fastclip._backends.ranks import join_in_torch
 from fastclip._backends.reference_update import Row, Rule
 from fastclip._backends.triton import TritonBatch
 from fastclip._native import C
-from fastclip._thresholds import History, Percentile, ZScore
+from fastclip._policy.thresholds import History, Percentile, ZScore
 
 Kernels = Callable[[C.TensorList], Batch]
 Results = Iterator[tuple[str, Tensor]]

@@ -10,16 +10,23 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fastclip._backends.batch import Findings, KernelBatch, Request, Scalar, Update, working_dtype
-from fastclip._backends.ranks import Grid
+from fastclip._backends.batch import (
+    Findings,
+    Grid,
+    KernelBatch,
+    Request,
+    Scalar,
+    Update,
+    working_dtype,
+)
 from fastclip._native import C
 
 _OLDEST = (3, 6)
 
 
 @cache
-def _launch() -> ModuleType:
-    return importlib.import_module("fastclip.triton_kernels.launch")
+def _kernels(name: str = "launch") -> ModuleType:
+    return importlib.import_module(f"fastclip.triton_kernels.{name}")
 
 
 @cache
@@ -30,7 +37,7 @@ def _import_problem() -> str | None:
         version = importlib.import_module("triton").__version__
         if tuple(map(int, version.split(".")[:2])) < _OLDEST:
             return f"triton {version} is older than {_OLDEST[0]}.{_OLDEST[1]}"
-        _launch()
+        _kernels()
     except Exception as error:  # A broken optional package must not take fastclip down with it.
         return f"triton cannot be imported: {error!r}"
     return None
@@ -45,7 +52,7 @@ def problem() -> str | None:
 
 def takes(tensors: C.TensorList) -> bool:
     """The interpreter can follow only host pointers, and compiled kernels only device ones."""
-    return (tensors.gpu < 0) == _launch().INTERPRETED
+    return (tensors.gpu < 0) == _kernels().INTERPRETED
 
 
 class TritonBatch(KernelBatch):
@@ -53,7 +60,7 @@ class TritonBatch(KernelBatch):
     """Whether the table is written as it is under graph capture."""
 
     def _call(self, method: str, *arguments: object) -> Any:
-        launch, device = _launch(), self.device
+        launch, device = _kernels(), self.device
         with launch.on_device(device):
             return getattr(launch.Launcher(self.tensors, device, self.by_value), method)(*arguments)
 
@@ -78,6 +85,4 @@ class TritonBatch(KernelBatch):
         return self._call("clip", order, max_norm, self.dtype)
 
     def join_ranks(self, grid: Grid, asserts: bool) -> tuple[Tensor, Tensor]:
-        from fastclip.triton_kernels.ranks import join
-
-        return join(self.tensors.sources[0], grid, asserts)
+        return _kernels("ranks").join(self.tensors.sources[0], grid, asserts)

@@ -92,7 +92,7 @@ def batch_of(
     sharded = not plain and any(is_dtensor(each) for group in (items, tensors) for each in group)
     batch: Batch
     if sharded or process_group is not None:
-        from fastclip._lists.sharded import ShardedBatch
+        from fastclip._distributed.sharded import ShardedBatch
 
         grads = tensors if len(tensors) == len(items) else [item.grad for item in items]
         batch = ShardedBatch(items, grads, outs, make, usage, process_group)

@@ -13,14 +13,14 @@ from torch import Tensor
 from torch.nn import Module
 
 from fastclip._arguments import as_count
-from fastclip._clipper import Clipper
-from fastclip._format import check_format
-from fastclip._policy import Limit, Policy
-from fastclip._result import ClipResult
-from fastclip._skips import Named
-from fastclip._stats import GradStats, grad_stats
-from fastclip._wrappers import Held, _is_a
+from fastclip._clip.stats import GradStats, grad_stats
+from fastclip._migrations import check_format
+from fastclip._policy.policy import Limit, Policy
+from fastclip._policy.result import ClipResult
+from fastclip._policy.skips import Named
 from fastclip.optim._base import ClippingOptimizer
+from fastclip.optim._clipper import Clipper
+from fastclip.optim._wrappers import Held, _is_a
 
 if TYPE_CHECKING:
     from torch.distributed import ProcessGroup

@@ -9,9 +9,9 @@ from lightning.pytorch import Callback, LightningModule
 from lightning.pytorch.strategies import DeepSpeedStrategy
 from lightning.pytorch.utilities.model_helpers import is_overridden
 
-from fastclip._result import ClipResult
-from fastclip._stepping import shadowing, step_unless
+from fastclip._policy.result import ClipResult
 from fastclip.integrations._takeover import Takeover, closure_refusal, deepspeed_refusal, refusal
+from fastclip.optim._stepping import shadowing, step_unless
 
 __all__ = ["ClipCallback"]
 

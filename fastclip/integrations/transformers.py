@@ -9,8 +9,8 @@ from torch import Tensor
 from transformers import Trainer, TrainerCallback
 from transformers.utils import is_sagemaker_mp_enabled
 
-from fastclip._stepping import shadowing
 from fastclip.integrations._takeover import Takeover, deepspeed_refusal, refusal
+from fastclip.optim._stepping import shadowing
 
 __all__ = ["ClipCallback"]
 

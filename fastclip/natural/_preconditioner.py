@@ -12,8 +12,8 @@ from torch import Tensor, nn
 
 from fastclip._arguments import as_bound, as_number
 from fastclip._backends.batch import widest
-from fastclip._flat import refuse_dtensor
-from fastclip._format import FORMAT_VERSION, check_format
+from fastclip._clip.flat import refuse_dtensor
+from fastclip._migrations import FORMAT_VERSION, check_format
 from fastclip.per_sample._jacobian import Jacobian, check_vector, matrix_of
 from fastclip.per_sample._matrix import Matrix
 from fastclip.per_sample._precision import run_plainly

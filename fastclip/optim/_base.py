@@ -15,13 +15,13 @@ from fastclip._backends.batch import KERNEL_ORDERS, Findings, Report, Request
 from fastclip._backends.choice import kernels_for
 from fastclip._backends.cpu import CpuBatch
 from fastclip._backends.reference_update import MASTER, Row, Rule
-from fastclip._coalesce import coalesce_
-from fastclip._format import check_format
+from fastclip._clip.coalesce import coalesce_
 from fastclip._lists.updates import Updates
+from fastclip._migrations import check_format
 from fastclip._native import C
-from fastclip._policy import Limit, Policy, names_in
-from fastclip._result import ClipResult, result_of
-from fastclip._skips import Named
+from fastclip._policy.policy import Limit, Policy, names_in
+from fastclip._policy.result import ClipResult, result_of
+from fastclip._policy.skips import Named
 from fastclip.optim._carrier import FORMAT_VERSION, KEY, is_called_by_zero, loader, text_of
 from fastclip.optim._state import loaded, mended
 

@@ -16,8 +16,8 @@ from types import FrameType
 
 from torch import Tensor
 
-from fastclip._format import check_format
-from fastclip._policy import Policy
+from fastclip._migrations import check_format
+from fastclip._policy.policy import Policy
 
 FORMAT_VERSION = 1
 KEY = "fastclip"

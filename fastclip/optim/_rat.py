@@ -12,8 +12,8 @@ import fastclip
 from fastclip._arguments import as_number
 from fastclip._backends.batch import Report, Request, working_dtype
 from fastclip._backends.reference import Scaling, beside
-from fastclip._flat import flat_grads, new_grad
-from fastclip._policy import Limit
+from fastclip._clip.flat import flat_grads, new_grad
+from fastclip._policy.policy import Limit
 from fastclip.optim._base import OPTIONS
 from fastclip.optim._optimizers import SGD
 from fastclip.optim._state import APPLIED

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from fastclip._backends.batch import widest
-from fastclip._flat import new_grad
+from fastclip._clip.flat import new_grad
 from fastclip.per_sample import _matrix, _memory, _precision
 from fastclip.per_sample._blocks import Block, Factored, Lookups, Stored
 from fastclip.per_sample._cross import cross_gram

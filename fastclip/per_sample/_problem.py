@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from fastclip._arguments import as_count
-from fastclip._flat import refuse_dtensor
+from fastclip._clip.flat import refuse_dtensor
 from fastclip.per_sample import _memory, _private
 from fastclip.per_sample._tape import Tape
 from fastclip.per_sample._trees import map_tensors, named_tensors

@@ -289,7 +289,7 @@ def test_a_joining_kernel_that_is_wrong_is_not_used(ranks):
 
     with (
         mock.patch.object(CpuBatch, "join_ranks", wrong),
-        mock.patch.dict("fastclip._lists.ranks._passed", clear=True),
+        mock.patch.dict("fastclip._distributed.exchange._passed", clear=True),
         pytest.warns(RuntimeWarning, match="wrong norms of the ranks"),
     ):
         assert clip([from_shards(ranks.pair, [3], [4])]) == 5

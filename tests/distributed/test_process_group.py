@@ -9,7 +9,7 @@ import torch.distributed as dist
 from torch.distributed.tensor import Shard
 
 import fastclip
-from fastclip._lists.ranks import device_of
+from fastclip._distributed.exchange import device_of
 from tests.distributed.shards import agreed, parameters_for, spread
 from tests.oracle import assert_norm, norm64
 

@@ -60,7 +60,7 @@ class World:
         context.set_forkserver_preload(
             [
                 __name__,
-                "fastclip._lists.sharded",
+                "fastclip._distributed.sharded",
                 "pytest",
                 "torch._dynamo",
                 "torch.distributed.fsdp",

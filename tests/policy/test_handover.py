@@ -30,7 +30,7 @@ class Subclass(optim.AdamW):
 def test_the_optimizer_sees_clipped_gradients_unless_nobody_else_can(
     obstacle, monkeypatch, request
 ):
-    monkeypatch.setattr("fastclip._stepping._HANDOVER_FROM", 5 if obstacle == "small" else 4)
+    monkeypatch.setattr("fastclip.optim._stepping._HANDOVER_FROM", 5 if obstacle == "small" else 4)
     dtype = torch.bfloat16 if obstacle in ("master", "bfloat16") else torch.float32
     weights = [nn.Parameter(torch.zeros(2, dtype=dtype)) for _ in range(2)]
     weights[0].grad = torch.ones_like(weights[0])

@@ -122,7 +122,7 @@ def test_a_fused_step_reads_nothing_once_it_has_state(monkeypatch):
 @pytest.mark.parametrize("scale", [None, 64.0])
 @pytest.mark.parametrize("kind", [optim.Adam, optim.AdamW])
 def test_handing_the_factor_to_the_optimizer_trains_the_same(monkeypatch, kind, scale, options):
-    monkeypatch.setattr("fastclip._stepping._HANDOVER_FROM", 0)
+    monkeypatch.setattr("fastclip.optim._stepping._HANDOVER_FROM", 0)
 
     def train(hands_over):
         model, scaler = network(), scale and scaler_at(scale)

@@ -258,7 +258,7 @@ def test_step_runs_a_subclasss_clip():
 
 
 def test_a_history_does_not_move_inside_a_cuda_graph(monkeypatch):
-    monkeypatch.setattr("fastclip._policy.is_capturing", lambda device: True)
+    monkeypatch.setattr("fastclip._policy.policy.is_capturing", lambda device: True)
     with pytest.raises(RuntimeError, match="before the capture"):
         Run().clipper._policy.follow(torch.device("cuda", 0))
 

@@ -8,9 +8,9 @@ from math import inf, isnan, nan
 import pytest
 import torch
 
-from fastclip._backends.batch import Usage
+from fastclip._backends.batch import Grid, Usage
 from fastclip._backends.choice import batch_for
-from fastclip._backends.ranks import Grid, join_in_torch
+from fastclip._backends.ranks import join_in_torch
 from fastclip._native import C
 
 

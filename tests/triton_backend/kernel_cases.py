@@ -12,8 +12,8 @@ from fastclip._backends.batch import DTYPES, Report, Request, Usage, decide_in_t
 from fastclip._backends.kinds import ADAM, Kinds
 from fastclip._backends.triton import TritonBatch
 from fastclip._lists.local import make_batch
-from fastclip._skips import Skips
-from fastclip._thresholds import History
+from fastclip._policy.skips import Skips
+from fastclip._policy.thresholds import History
 from fastclip.triton_kernels import header, launch, table
 
 CHUNK, EDGE = table.CHUNK.value, table.EDGE.value

@@ -12,7 +12,7 @@ from fastclip._backends.batch import DTYPES, Request, Usage
 from fastclip._backends.reference_update import MASTER, Row, Rule
 from fastclip._backends.triton import TritonBatch, takes
 from fastclip._native import C
-from fastclip._thresholds import History
+from fastclip._policy.thresholds import History
 
 triton = pytest.importorskip("triton")
 if triton.knobs.runtime.interpret:

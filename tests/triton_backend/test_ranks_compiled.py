@@ -3,8 +3,7 @@
 import pytest
 import torch
 
-from fastclip._backends.batch import Usage
-from fastclip._backends.ranks import Grid
+from fastclip._backends.batch import Grid, Usage
 from fastclip._backends.triton import TritonBatch
 from fastclip._native import C
 

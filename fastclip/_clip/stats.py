@@ -17,10 +17,10 @@ from fastclip import _torch
 from fastclip._arguments import as_bound, is_dtensor
 from fastclip._backends.batch import Usage, to_device, working_dtype
 from fastclip._backends.choice import batch_for
+from fastclip._clip.stats_names import Grouping, row_names, unzip, without_wrappers
 from fastclip._lists import first_of_each, warn_if_gradients
 from fastclip._lists.local import make_batch
 from fastclip._native import C
-from fastclip._stats_names import Group, row_names, unzip, without_wrappers
 
 if TYPE_CHECKING:
     from torch.distributed import ProcessGroup
@@ -169,7 +169,7 @@ def _measure(
         if not grads:
             warn_if_gradients(parameters, stacklevel=3)
         if process_group is not None or (not plain and any(map(is_dtensor, parameters + grads))):
-            from fastclip._lists.sharded_stats import measure_across_ranks
+            from fastclip._distributed.stats import measure_across_ranks
 
             return measure_across_ranks(names, parameters, process_group)
         if not grads:
@@ -185,7 +185,7 @@ def grad_stats(
     model_or_named_parameters: Module | Mapping[str, Tensor] | Iterable[tuple[str, Tensor]],
     *,
     depth: int | None = None,
-    group: Group | None = None,
+    group: Grouping | None = None,
     scaler: GradScaler | None = None,
     process_group: "ProcessGroup | None" = None,
 ) -> GradStats:

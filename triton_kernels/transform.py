@@ -3,10 +3,10 @@
 import triton
 import triton.language as tl
 
-from fastclip.triton_kernels.decide import decide
-from fastclip.triton_kernels.elements import INF, item_size, narrow, rounded, widen
-from fastclip.triton_kernels.rule import clamped, inverse_scale
-from fastclip.triton_kernels.table import (
+from .decide import decide
+from .elements import INF, item_size, narrow, rounded, widen
+from .rule import clamped, inverse_scale
+from .table import (
     CHUNK,
     EDGE,
     edge,

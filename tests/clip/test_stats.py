@@ -156,7 +156,7 @@ def test_a_scaler_gives_the_figures_after_its_own_unscaling(scale):
 
 def test_a_pickle_has_the_attributes_of_format_1(model):
     stats = fastclip.grad_stats(model, depth=1)
-    assert type(stats).__module__ == "fastclip._stats"
+    assert type(stats).__module__ == "fastclip._clip.stats"
     assert set(vars(stats)) == {"names", "_rows", "_sizes", "_dtype"}
     assert pickle.loads(pickle.dumps(stats)).to_dict() == stats.to_dict()
 

@@ -23,11 +23,9 @@ from fastclip._backends.batch import (
 )
 from fastclip._backends.ranks import MISSING
 from fastclip._backends.reference import norm_dtype
-from fastclip._lists.layouts import Layouts, Row, fingerprint
-from fastclip._lists.pending import check_scalable, settle, summed
-from fastclip._lists.ranks import (
+from fastclip._distributed.exchange import (
     CONFLICT,
-    Group,
+    Axis,
     Joined,
     check_disjoint,
     constants_on,
@@ -36,8 +34,10 @@ from fastclip._lists.ranks import (
     groups_of,
     needs_world,
 )
+from fastclip._distributed.layouts import Layout, Layouts, fingerprint
+from fastclip._distributed.pending import check_scalable, settle, summed
 
-Measure = Callable[[Row], Tensor | None]
+Measure = Callable[[Layout], Tensor | None]
 """The two norms of this rank's part of a row, or None if it has nothing."""
 
 
@@ -96,7 +96,7 @@ class ShardedBatch(Batch):
         device = ([each for each in devices if each.type != "cpu"] or devices)[0]
         constant, empty = constants_on(device), empty_norm(order)
 
-        def table_row(row: Row, *parts: Tensor | None) -> list[Tensor]:
+        def table_row(row: Layout, *parts: Tensor | None) -> list[Tensor]:
             fingerprints = row.missing, sum([fingerprint(i) for i in row.partial], 0.0)
             norms = [to_device(x, device).to(widest(device)) for x in parts if x is not None]
             if not norms:
@@ -104,7 +104,7 @@ class ShardedBatch(Batch):
             both = norms[0] if len(norms) == 1 else join_norms(torch.stack(norms), order)
             return [both, constant(*fingerprints)]
 
-        def across(own: list[Tensor], groups: list[Group], sharded: int, asserts: bool) -> Joined:
+        def across(own: list[Tensor], groups: list[Axis], sharded: int, asserts: bool) -> Joined:
             return exchange(own, groups, sharded, order, self.parts, asserts)
 
         # Rows that have been joined travel on as replicated ones, which reach ranks outside their
@@ -143,10 +143,10 @@ class ShardedBatch(Batch):
         return joined
 
     def _measure(self, request: Request) -> Joined:
-        def shards(row: Row) -> Tensor | None:
+        def shards(row: Layout) -> Tensor | None:
             return None if row.batch is None else row.batch.reduce(request)
 
-        def sums(row: Row) -> Tensor | None:
+        def sums(row: Layout) -> Tensor | None:
             values = [self.sums[i] for i in row.partial]
             return self.make(values, Usage(request.order)).reduce(request) if values else None
 

@@ -10,10 +10,11 @@ import torch
 from torch import Tensor
 from torch.optim import Adam, AdamW, Optimizer
 
-from fastclip import _torch, optim
+from fastclip import _torch
 from fastclip._backends.batch import Batch, Request, Update
 from fastclip._backends.cpu import CpuBatch
 from fastclip._backends.reference import Scaling
+from fastclip.optim import _optimizers as optim
 
 # Below this many elements the gradients are still in cache, and writing them costs no more than
 # handing the factor over.

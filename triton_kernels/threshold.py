@@ -3,9 +3,9 @@
 import triton
 import triton.language as tl
 
-from fastclip.triton_kernels.elements import FLOAT64, INF, pointer
-from fastclip.triton_kernels.header import number
-from fastclip.triton_kernels.table import THREADS
+from .elements import FLOAT64, INF, pointer
+from .header import number
+from .table import THREADS
 
 
 @triton.jit

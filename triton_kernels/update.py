@@ -3,8 +3,8 @@
 import triton
 import triton.language as tl
 
-from fastclip.triton_kernels.decide import decide
-from fastclip.triton_kernels.elements import (
+from .decide import decide
+from .elements import (
     FLOAT32,
     item_size,
     narrow,
@@ -12,10 +12,10 @@ from fastclip.triton_kernels.elements import (
     widen,
     working_type,
 )
-from fastclip.triton_kernels.header import SLOTS, number, scalar
-from fastclip.triton_kernels.reduce import counts_of, move_counts
-from fastclip.triton_kernels.rule import clamped, inverse_scale
-from fastclip.triton_kernels.table import (
+from .header import SLOTS, number, scalar
+from .reduce import counts_of, move_counts
+from .rule import clamped, inverse_scale
+from .table import (
     CHUNK,
     EDGE,
     MASTER,

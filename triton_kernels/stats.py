@@ -7,11 +7,11 @@ only rise along the chunks, no two share a row. Then one program a tensor joins 
 import triton
 import triton.language as tl
 
-from fastclip.triton_kernels.elements import FLOAT64, INF, pointer, widen, working_type
-from fastclip.triton_kernels.header import NORMS, SHARE, WORKSPACE
-from fastclip.triton_kernels.reduce import L2, fold
-from fastclip.triton_kernels.rule import is_finite
-from fastclip.triton_kernels.table import (
+from .elements import FLOAT64, INF, pointer, widen, working_type
+from .header import NORMS, SHARE, WORKSPACE
+from .reduce import L2, fold
+from .rule import is_finite
+from .table import (
     CHUNK,
     EDGE,
     MAX_PROGRAMS,

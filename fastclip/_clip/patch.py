@@ -5,12 +5,12 @@ from types import ModuleType
 
 import torch.nn.utils
 
-from fastclip import _dropins
+from fastclip._clip import dropins
 
 _Bindings = dict[tuple[ModuleType, str], object]
 
 _REPLACEMENTS: _Bindings = {
-    (module, name): getattr(_dropins, name)
+    (module, name): getattr(dropins, name)
     for module in (torch.nn.utils, torch.nn.utils.clip_grad)
     for name in (
         "clip_grad_norm",

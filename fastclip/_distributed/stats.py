@@ -11,10 +11,10 @@ from torch.distributed.tensor import DTensor
 
 from fastclip._backends.batch import Usage, to_device, widest, working_dtype
 from fastclip._backends.reference import norm_dtype
-from fastclip._lists.layouts import sharded_dims
+from fastclip._distributed.exchange import CONFLICT, check_disjoint, device_of, gather, needs_world
+from fastclip._distributed.layouts import sharded_dims
+from fastclip._distributed.pending import summed
 from fastclip._lists.local import make_batch
-from fastclip._lists.pending import summed
-from fastclip._lists.ranks import CONFLICT, check_disjoint, device_of, gather, needs_world
 from fastclip._torch import local
 
 # The columns of a rank's table, which has a row for each parameter. The first three add up over

@@ -6,8 +6,8 @@ from torch.amp import GradScaler
 
 from fastclip import _torch
 from fastclip._backends.batch import Batch, KernelBatch
-from fastclip._stepping import guard_state
-from fastclip._wrappers import Held
+from fastclip.optim._stepping import guard_state
+from fastclip.optim._wrappers import Held
 
 
 class LossScaling:

@@ -35,7 +35,7 @@ def _placements(tensor: Tensor) -> tuple[Placement, ...]:
     return tensor.placements if isinstance(tensor, DTensor) else ()
 
 
-class Row:
+class Layout:
     """The gradients behind one row of a rank's table, which `_backends.ranks` describes."""
 
     def __init__(self) -> None:
@@ -81,9 +81,9 @@ class Layouts:
             one_row_each: give each DTensor a row of its own, for a norm that counts tensors.
         """
         self.one_row_each = one_row_each
-        self.plain = Row()
-        self.meshes: dict[DeviceMesh, list[Row]] = {}
-        self.terms = Row()
+        self.plain = Layout()
+        self.meshes: dict[DeviceMesh, list[Layout]] = {}
+        self.terms = Layout()
         """The local shards of Partial gradients, which are written but not measured."""
         self.written: list[Tensor] = []
         """The DTensors whose local shards are destinations."""
@@ -122,7 +122,7 @@ class Layouts:
                 row = self.terms
             self._add(row, present[own], None if outs is None else outs[own])
 
-    def _add(self, row: Row, tensors: list[Tensor], outs: list[Tensor] | None) -> None:
+    def _add(self, row: Layout, tensors: list[Tensor], outs: list[Tensor] | None) -> None:
         if row is self.plain:
             row.shards += tensors
             row.outs += outs or []
@@ -138,20 +138,20 @@ class Layouts:
         """As in `Grid`. The mesh's replicated tensors have the row after these."""
         return 0 if self.one_row_each else (1 << mesh.ndim) - 1
 
-    def _row_for(self, tensor: Tensor) -> Row | None:
+    def _row_for(self, tensor: Tensor) -> Layout | None:
         """None on a rank outside the tensor's mesh."""
         if not isinstance(tensor, DTensor):
             return self.plain
         mesh = tensor.device_mesh
         rows = self.meshes.get(mesh)
         if rows is None:
-            rows = [] if self.one_row_each else [Row() for _ in range(1 << mesh.ndim)]
+            rows = [] if self.one_row_each else [Layout() for _ in range(1 << mesh.ndim)]
             self.meshes[mesh] = rows
         if self.one_row_each:
-            rows.append(Row())
+            rows.append(Layout())
         bits = sum([1 << dim for dim, is_split in enumerate(sharded_dims(tensor)) if is_split])
         row = rows[-1] if self.one_row_each or not bits else rows[bits - 1]
         return None if mesh.get_coordinate() is None else row
 
-    def rows(self) -> list[Row]:
+    def rows(self) -> list[Layout]:
         return [self.plain, self.terms, *(row for rows in self.meshes.values() for row in rows)]

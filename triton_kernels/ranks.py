@@ -8,8 +8,10 @@ import triton.language as tl
 from torch import Tensor
 
 from fastclip._backends import ranks
-from fastclip.triton_kernels import launch
-from fastclip.triton_kernels.table import THREADS
+from fastclip._backends.batch import Grid
+
+from . import launch
+from .table import THREADS
 
 COLUMNS = tl.constexpr(ranks.COLUMNS)
 DIMS = tl.constexpr(ranks.KERNEL_DIMS)
@@ -134,7 +136,7 @@ def ranks_kernel(
     tl.device_assert(agreed, "the ranks disagree on which gradients are None")
 
 
-def join(tables: Tensor, grid: ranks.Grid, asserts: bool) -> tuple[Tensor, Tensor]:
+def join(tables: Tensor, grid: Grid, asserts: bool) -> tuple[Tensor, Tensor]:
     joined = tables.new_empty(grid.rows + 1, ranks.COLUMNS)
     norm = tables.new_empty((), dtype=torch.float32)
     sizes = grid.sizes + (1,) * (ranks.KERNEL_DIMS - len(grid.sizes))

@@ -6,7 +6,7 @@ Kernels take the table as their one argument, so no option and no value is compi
 import triton
 import triton.language as tl
 
-from fastclip.triton_kernels.elements import (
+from .elements import (
     BFLOAT16,
     FLOAT16,
     FLOAT32,

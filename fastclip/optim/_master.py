@@ -16,12 +16,12 @@ from fastclip._arguments import Tensors, as_list, check_tensors
 from fastclip._backends.batch import Request, Usage
 from fastclip._backends.memory import check_readable, overlapping
 from fastclip._backends.reference_update import MASTER, Row, Rule
-from fastclip._format import FORMAT_VERSION, check_format
 from fastclip._lists import batch_of, first_of_each
 from fastclip._lists.local import make_batch
 from fastclip._lists.updates import Updates
+from fastclip._migrations import FORMAT_VERSION, check_format
 from fastclip._torch import local
-from fastclip._wrappers import Held
+from fastclip.optim._wrappers import Held
 
 _HALVES = (torch.float16, torch.bfloat16)
 _REMEDY = "An optimizer of fastclip.optim with master_weights=True needs no MasterWeights."

@@ -15,17 +15,17 @@ from fastclip import _torch
 from fastclip._arguments import as_list, check_tensors, is_dtensor
 from fastclip._backends.batch import Report, Request
 from fastclip._backends.gpu import is_capturing
-from fastclip._format import check_format
-from fastclip._loss_scaling import LossScaling, refuse_float16
-from fastclip._master import MasterWeights
+from fastclip._migrations import check_format
 from fastclip._native import C
-from fastclip._policy import Limit, Policy, names_in
-from fastclip._result import ClipResult, result_of
-from fastclip._skips import Named, at_fault
-from fastclip._stepping import Handover, lends_to, shadowing
-from fastclip._thresholds import History
-from fastclip._wrappers import Held, is_optimizer
+from fastclip._policy.policy import Limit, Policy, names_in
+from fastclip._policy.result import ClipResult, result_of
+from fastclip._policy.scaler import LossScaling, refuse_float16
+from fastclip._policy.skips import Named, at_fault
+from fastclip._policy.thresholds import History
 from fastclip.optim import RAT
+from fastclip.optim._master import MasterWeights
+from fastclip.optim._stepping import Handover, lends_to, shadowing
+from fastclip.optim._wrappers import Held, is_optimizer
 
 if TYPE_CHECKING:
     from torch.distributed import ProcessGroup

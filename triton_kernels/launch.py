@@ -21,14 +21,15 @@ from triton.runtime import JITFunction, driver
 from fastclip._backends.batch import AdaptiveLimit, Packed, Request, Scalar, is_limit
 from fastclip._backends.kinds import Kinds
 from fastclip._native import C
-from fastclip.triton_kernels import header
-from fastclip.triton_kernels.decide import judge_kernel
-from fastclip.triton_kernels.elements import FLOAT64
-from fastclip.triton_kernels.reduce import reduce_kernel
-from fastclip.triton_kernels.stats import FIELDS, stats_kernel, survey_kernel
-from fastclip.triton_kernels.table import CHUNK, MAX_PROGRAMS, THREADS
-from fastclip.triton_kernels.transform import transform_kernel
-from fastclip.triton_kernels.update import update_kernel
+
+from . import header
+from .decide import judge_kernel
+from .elements import FLOAT64
+from .reduce import reduce_kernel
+from .stats import FIELDS, stats_kernel, survey_kernel
+from .table import CHUNK, MAX_PROGRAMS, THREADS
+from .transform import transform_kernel
+from .update import update_kernel
 
 INTERPRETED = not isinstance(reduce_kernel, JITFunction)
 PROGRAMS: int = MAX_PROGRAMS.value

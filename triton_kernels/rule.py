@@ -7,8 +7,8 @@ gives the IEEE float32 one, which Triton's own division does not.
 import triton
 import triton.language as tl
 
-from fastclip.triton_kernels.elements import INF
-from fastclip.triton_kernels.header import SCALE, scalar
+from .elements import INF
+from .header import SCALE, scalar
 
 
 @triton.jit

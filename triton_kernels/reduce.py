@@ -6,7 +6,7 @@ Nothing is atomic and every sum has a fixed order, so the bits repeat.
 import triton
 import triton.language as tl
 
-from fastclip.triton_kernels.elements import (
+from .elements import (
     BFLOAT16,
     FLOAT16,
     FLOAT32,
@@ -17,9 +17,9 @@ from fastclip.triton_kernels.elements import (
     widen,
     working_type,
 )
-from fastclip.triton_kernels.header import CLIP_VALUE, ORDER, PARTIALS, SLOTS, WORKSPACE, number
-from fastclip.triton_kernels.rule import inverse_scale
-from fastclip.triton_kernels.table import (
+from .header import CLIP_VALUE, ORDER, PARTIALS, SLOTS, WORKSPACE, number
+from .rule import inverse_scale
+from .table import (
     CHUNK,
     EDGE,
     MAX_PROGRAMS,

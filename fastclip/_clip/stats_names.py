@@ -10,7 +10,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from fastclip._arguments import as_count
 
-Group = Callable[[str], str | None] | Mapping[str, str | None]
+Grouping = Callable[[str], str | None] | Mapping[str, str | None]
 
 # Where torch.compile, FSDP, activation checkpointing and Fabric keep the module that they wrap.
 _WRAPPED = {
@@ -71,7 +71,7 @@ def _prefixes(names: tuple[str, ...], depth: int) -> list[str | None]:
     return [".".join(name.split(".")[:depth]) for name in names]
 
 
-def row_names(names: list[str], depth: int | None, group: Group | None) -> list[str | None]:
+def row_names(names: list[str], depth: int | None, group: Grouping | None) -> list[str | None]:
     """Each parameter's row, or None to leave it out."""
     if depth is not None:
         if group is not None:

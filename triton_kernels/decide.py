@@ -7,8 +7,8 @@ the same verdict without talking to each other.
 import triton
 import triton.language as tl
 
-from fastclip.triton_kernels.elements import BFLOAT16, FLOAT32, FLOAT64, INF, narrow, pointer
-from fastclip.triton_kernels.header import (
+from .elements import BFLOAT16, FLOAT32, FLOAT64, INF, narrow, pointer
+from .header import (
     CLIP_VALUE,
     FOUND_INF,
     JUDGED,
@@ -28,10 +28,10 @@ from fastclip.triton_kernels.header import (
     number,
     scalar,
 )
-from fastclip.triton_kernels.reduce import L2, join_all
-from fastclip.triton_kernels.rule import clip_factor, is_finite, kept
-from fastclip.triton_kernels.table import MAX_PROGRAMS
-from fastclip.triton_kernels.threshold import follow
+from .reduce import L2, join_all
+from .rule import clip_factor, is_finite, kept
+from .table import MAX_PROGRAMS
+from .threshold import follow
 
 
 @triton.jit

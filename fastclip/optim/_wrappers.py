@@ -7,7 +7,7 @@ from typing import Any
 from torch import Tensor
 from torch.amp import GradScaler
 
-from fastclip._stepping import shadowing, step_unless
+from fastclip.optim._stepping import shadowing, step_unless
 
 
 def is_optimizer(target: object) -> bool:

@@ -1,5 +1,6 @@
-"""The version stamp on saved state."""
+"""All that opens stored data: old formats, and the names in old pickles."""
 
+import sys
 from collections.abc import Mapping
 from typing import Any
 
@@ -16,3 +17,18 @@ def check_format(state: Any, owner: str, key: str, newest: int = FORMAT_VERSION)
         )
     if version not in range(1, newest + 1) or key not in state:
         raise ValueError(f"`state` is not from {owner}.state_dict()")
+
+
+def register() -> None:
+    """Gives pickle the modules that releases up to 0.2.0 had."""
+    moved = {
+        "_clipper": "optim._clipper",
+        "_master": "optim._master",
+        "_result": "_policy.result",
+        "_skips": "_policy.skips",
+        "_stats": "_clip.stats",
+        "_thresholds": "_policy.thresholds",
+    }
+    for old, new in moved.items():
+        sys.modules[f"fastclip.{old}"] = sys.modules[f"fastclip.{new}"]
+    vars(sys.modules["fastclip._policy"])["Policy"] = sys.modules["fastclip._policy.policy"].Policy

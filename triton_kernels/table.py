@@ -7,8 +7,8 @@ and for an optimizer the slots and the groups. Each program takes an equal run o
 import triton
 import triton.language as tl
 
-from fastclip.triton_kernels.elements import item_size, pointer, stored_type
-from fastclip.triton_kernels.header import ENTRIES, HEADER_WORDS, SHARE
+from .elements import item_size, pointer, stored_type
+from .header import ENTRIES, HEADER_WORDS, SHARE
 
 THREADS = tl.constexpr(256)
 # 16 elements a thread keep enough loads in flight, and their float32 sum within 1e-6.

@@ -23,8 +23,8 @@ from fastclip._backends.batch import (
 )
 from fastclip._backends.gpu import is_capturing
 from fastclip._lists import batch_of
-from fastclip._skips import Skips
-from fastclip._thresholds import History, Threshold
+from fastclip._policy.skips import Skips
+from fastclip._policy.thresholds import History, Threshold
 
 if TYPE_CHECKING:
     from torch.distributed import ProcessGroup

@@ -12,11 +12,11 @@ from torch import Tensor
 from torch.compiler import is_compiling
 from torch.distributed.device_mesh import DeviceMesh
 
-from fastclip._backends.batch import Batch, KernelBatch, Usage, to_device, widest
+from fastclip._backends.batch import Batch, Grid, KernelBatch, Usage, to_device, widest
 from fastclip._backends.choice import cpu_kernels_allowed, kernels_allowed
 from fastclip._backends.cpu import CpuBatch
 from fastclip._backends.gpu import is_capturing
-from fastclip._backends.ranks import COLUMNS, KERNEL_DIMS, MISSING, Grid, join_in_torch
+from fastclip._backends.ranks import COLUMNS, KERNEL_DIMS, MISSING, join_in_torch
 from fastclip._backends.self_check import join_failure
 from fastclip._native import C
 
@@ -26,14 +26,14 @@ CONFLICT = (
     "the ranks that lack them, or to None on every rank."
 )
 
-Group = dist.ProcessGroup | None
+Axis = dist.ProcessGroup | None
 """One dimension of a grid of ranks. None is a dimension that has only this rank."""
 
 # torch 2.13 renamed it.
 _all_gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
 
 
-def groups_of(mesh: DeviceMesh) -> list[Group]:
+def groups_of(mesh: DeviceMesh) -> list[Axis]:
     return [mesh.get_group(dim) if mesh.size(dim) > 1 else None for dim in range(mesh.ndim)]
 
 
@@ -141,7 +141,7 @@ def _join(tables: Tensor, grid: Grid, batches: Sequence[Batch], asserts: bool) -
 
 def exchange(
     own: Sequence[Tensor],
-    groups: list[Group],
+    groups: list[Axis],
     sharded_rows: int,
     order: float,
     batches: Sequence[Batch],

@@ -1,0 +1,1 @@
+"""The functions that read or rewrite gradients, and take no step."""

@@ -1,0 +1,1 @@
+"""Gradients that are spread over ranks. It loads on first use, since DTensor is slow to import."""
