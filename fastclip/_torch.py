@@ -1,8 +1,9 @@
-"""The private names of torch that clipping and stepping use, and the private state of GradScaler.
+"""Every private name of torch that fastclip uses, and the private state of GradScaler.
 
 A later torch may lack any of them. That costs the feature that needs it, and never the import.
 """
 
+import contextlib
 import gc
 import importlib
 import sys
@@ -231,3 +232,39 @@ def found_in_unscaling(scaler: GradScaler, optimizers: list[Any]) -> Tensor | No
         for each in states[id(optimizer)]["found_inf_per_device"].values():
             found_inf += each.to(found_inf.device).reshape(())
     return found_inf
+
+
+# Per-sample gradients. Without one of these names, `jacobian` takes one plain backward pass a
+# sample, which needs only the stand-ins.
+missing_for_jacobian: list[str] = []
+
+
+def _for_jacobian(path: str, stand_in: Any = lambda *_: None) -> Any:
+    if (found := find(path)) is None:
+        missing_for_jacobian.append(path.replace(":", "."))
+    return found or stand_in
+
+
+# The passage between vmap's tensors and the ordinary ones that they wrap.
+is_batched = _for_jacobian("torch._C:_functorch.is_batchedtensor")
+get_unwrapped = _for_jacobian("torch._C:_functorch.get_unwrapped")
+get_batch_dim = _for_jacobian("torch._C:_functorch.maybe_get_bdim")
+add_batch_dim = _for_jacobian("torch._C:_functorch._add_batch_dim")
+remove_batch_dim = _for_jacobian("torch._C:_functorch._remove_batch_dim")
+transform_level = _for_jacobian("torch._C:_functorch.maybe_current_level")
+outside_transforms = _for_jacobian("torch._C:_DisableFuncTorch", contextlib.nullcontext)
+
+# What the recorder must recognise.
+weight_norm = _for_jacobian("torch:_weight_norm")
+is_all_true = _for_jacobian("torch:_is_all_true")
+BatchNorm = _for_jacobian(
+    "torch.nn.modules.batchnorm:_BatchNorm",
+    (torch.nn.BatchNorm1d, torch.nn.BatchNorm2d, torch.nn.BatchNorm3d, torch.nn.SyncBatchNorm),
+)
+
+# What autograd and Dynamo know.
+view_base = _for_jacobian("torch:Tensor._base.__get__")
+version_of = _for_jacobian("torch:Tensor._version.__get__")
+gradient_hooks = _for_jacobian("torch:Tensor._backward_hooks.__get__")
+saved_tensor_hooks = _for_jacobian("torch._C:_autograd._top_saved_tensors_default_hooks")
+compile_callback = _for_jacobian("torch._C:_dynamo.eval_frame.get_eval_frame_callback")

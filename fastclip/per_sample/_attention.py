@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fastclip.per_sample import _private
+from fastclip import _torch
 from fastclip.per_sample._tracker import Tracker, is_batched, is_dense
 
 
@@ -55,6 +55,6 @@ def scaled_dot_product_attention(
     ):
         attn_mask = fold(attn_mask)
     query, key, value = fold(query), fold(key), fold(value)
-    with _private.outside_transforms():  # or vmap would give dropout another sample dimension
+    with _torch.outside_transforms():  # or vmap would give dropout another sample dimension
         result = F.scaled_dot_product_attention(query, key, value, attn_mask, *others, **options)
     return tracker.lift(result.view(tracker.samples, *batch, *result.shape[-min(dims, 3) :]))

@@ -11,7 +11,7 @@ from typing import Any, NoReturn
 import torch
 from torch import nn
 
-from fastclip.per_sample import _private
+from fastclip import _torch
 
 
 def _refuse(name: str) -> NoReturn:
@@ -39,7 +39,7 @@ def guard(model: nn.Module | None) -> Iterator[None]:
             if isinstance(module, torch.jit.ScriptModule):  # takes no hooks, and hides its calls
                 if "BatchNorm" in module.original_name and _uses_batch(module):
                     _refuse(label(name, module))
-            elif isinstance(module, _private.BatchNorm) and _uses_batch(module):
+            elif isinstance(module, _torch.BatchNorm) and _uses_batch(module):
                 refuse = functools.partial(
                     _refuse_in_thread, threading.get_ident(), label(name, module)
                 )

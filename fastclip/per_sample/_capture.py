@@ -11,7 +11,8 @@ from typing import Any, cast
 import torch
 from torch import Tensor
 
-from fastclip.per_sample import _batch_norm, _private
+from fastclip import _torch
+from fastclip.per_sample import _batch_norm
 from fastclip.per_sample._branches import SamplesDisagree
 from fastclip.per_sample._derivatives import DerivativeTaken
 from fastclip.per_sample._eager import in_compiled_code, run_compiled_code_eagerly
@@ -188,8 +189,8 @@ class _Capture:
 
     def _passes(self) -> _Results:
         problem = self._problem
-        if _private.missing:
-            reason = f"this torch has no {_private.missing[0]}, which the fast path needs"
+        if _torch.missing_for_jacobian:
+            reason = f"this torch has no {_torch.missing_for_jacobian[0]}, which it needs"
         else:
             try:
                 return self._vmapped()

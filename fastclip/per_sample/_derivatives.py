@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fastclip.per_sample import _private
+from fastclip import _torch
 from fastclip.per_sample._tracker import Tracker, is_batched, unwrapped
 
 
@@ -53,9 +53,9 @@ def grad(
             raise RuntimeError("torch.autograd.grad needs grad_outputs for several elements")
         seeds.append(tracker.lower(torch.ones_like(output) if seed is None else seed, "grad"))
     lowered = [tracker.lower(output, "grad") for output in outputs]
-    with _private.outside_transforms():
+    with _torch.outside_transforms():
         results = torch.autograd.grad(lowered, [unwrapped(x) for x in inputs], seeds, **options)
     return tuple(
-        None if result is None else tracker.lift(result.movedim(_private.get_batch_dim(x), 0))
+        None if result is None else tracker.lift(result.movedim(_torch.get_batch_dim(x), 0))
         for x, result in zip(inputs, results, strict=True)
     )

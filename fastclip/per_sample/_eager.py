@@ -9,7 +9,7 @@ from collections.abc import Iterator
 
 import torch
 
-from fastclip.per_sample import _private
+from fastclip import _torch
 
 # The stance is the whole process's: the first thread in sets it, and the last one out resets it.
 _lock = threading.Lock()
@@ -19,7 +19,7 @@ _holders = 0
 
 def in_compiled_code() -> bool:
     """Whether Dynamo is tracing the caller, or has given up on it and would trace its callees."""
-    return torch.compiler.is_dynamo_compiling() or bool(_private.compile_callback())
+    return torch.compiler.is_dynamo_compiling() or bool(_torch.compile_callback())
 
 
 @contextlib.contextmanager

@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fastclip.per_sample import _private
+from fastclip import _torch
 from fastclip.per_sample._parts import Lookup, Part, by_token
 from fastclip.per_sample._tracker import Tracker, is_dense
 
@@ -70,7 +70,7 @@ def raw_embedding(
 
 def _may_become_embedding(tracker: Tracker, table: Tensor) -> bool:
     """Checkpointing runs the original operation again, and must find the same tensors saved."""
-    hooked = _private.saved_tensor_hooks(False) is not None
+    hooked = _torch.saved_tensor_hooks(False) is not None
     return tracker.find_matrix(table) is not None and not hooked
 
 

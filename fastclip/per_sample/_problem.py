@@ -8,9 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from fastclip import _torch
 from fastclip._arguments import as_count
 from fastclip._clip.flat import refuse_dtensor
-from fastclip.per_sample import _memory, _private
+from fastclip.per_sample import _memory
 from fastclip.per_sample._tape import Tape
 from fastclip.per_sample._trees import map_tensors, named_tensors
 
@@ -79,7 +80,7 @@ class Problem:
     ) -> None:
         if not callable(fn):
             raise TypeError(f"fn must be callable, not {type(fn).__name__}")
-        if _private.current_level() is not None:
+        if _torch.transform_level() is not None:
             raise RuntimeError("jacobian cannot run inside vmap or grad; call it outside them")
         named = _trainable(model)
         self.fn, self.batch, self.has_aux = fn, tuple(batch), has_aux

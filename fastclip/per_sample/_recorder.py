@@ -11,6 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from fastclip import _torch
 from fastclip.per_sample import (
     _attention,
     _batch_norm,
@@ -19,7 +20,6 @@ from fastclip.per_sample import (
     _linear,
     _misbatched,
     _norms,
-    _private,
     _recurrent,
 )
 from fastclip.per_sample._branches import Branches
@@ -70,7 +70,7 @@ _REWRITES: _Handlers = {
     **_recurrent.REWRITES,
     **_misbatched.REWRITES,
     F.multi_head_attention_forward: _attention.multi_head_attention,
-    _private.weight_norm: _norms.weight_norm,
+    _torch.weight_norm: _norms.weight_norm,
 }
 # These run beneath vmap, on all the samples at once.
 _LOWERED: _Handlers = {
@@ -132,7 +132,7 @@ class Recorder(TorchFunctionMode):
         except Exception as error:
             self.failure = self.failure or summarize(error)
             raise
-        if func is _private.is_all_true and not result:  # one answer for all of vmap's samples
+        if func is _torch.is_all_true and not result:  # one answer for all of vmap's samples
             self.failure = self.failure or "a sample failed a check of its arguments"
         self.branches.note(name, args, result)
         return result
@@ -160,7 +160,7 @@ class Recorder(TorchFunctionMode):
         positions = tracker.positions((*args, *kwargs.values()) if kwargs else args)
         if not torch.is_grad_enabled():
             self.used_without_grad.update(positions)
-        if _private.missing or (nested and not tracker.vmapped):
+        if _torch.missing_for_jacobian or (nested and not tracker.vmapped):
             return func(*args, **kwargs)
         if (result := self._respell(func, name, types, args, kwargs)) is not None:
             return result

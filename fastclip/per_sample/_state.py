@@ -12,7 +12,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fastclip.per_sample import _precision, _private
+from fastclip import _torch
+from fastclip.per_sample import _precision
 from fastclip.per_sample._batch_norm import label
 from fastclip.per_sample._tracker import is_batched, is_dense
 
@@ -58,12 +59,12 @@ class _SavedContainer:
 
 class _SavedTensor:
     def __init__(self, tensor: Tensor) -> None:
-        self.tensor, self.memory, self.version = tensor, tensor.detach(), _private.version(tensor)
+        self.tensor, self.memory, self.version = tensor, tensor.detach(), _torch.version_of(tensor)
         self.values = tensor.clone() if tensor.numel() <= _MAX_ELEMENTS else None
 
     def changed(self, *, compare: bool) -> bool:
         tensor, values = self.tensor, self.values
-        if _private.version(tensor) != self.version:
+        if _torch.version_of(tensor) != self.version:
             return True
         if tensor.is_meta:
             return False
@@ -78,7 +79,7 @@ class _SavedTensor:
     def restore(self) -> None:
         if self.values is not None:
             self.tensor.data = self.memory.copy_(self.values)
-        self.version = _private.version(self.tensor)
+        self.version = _torch.version_of(self.tensor)
 
 
 def _is_state(value: Any) -> bool:
@@ -113,7 +114,7 @@ class ModelState:
 
         def found(module: nn.Module, _: object) -> None:
             if threading.get_ident() == thread and id(module) not in self._seen:
-                with _private.outside_transforms():
+                with _torch.outside_transforms():
                     self._save(module)
 
         with nn.modules.module.register_module_forward_pre_hook(found):

@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.autograd.function import BackwardCFunction
 from torch.autograd.graph import GradientEdge, Node, get_gradient_edge
 
-from fastclip.per_sample import _private
+from fastclip import _torch
 from fastclip.per_sample._parts import Part
 
 Reader = Callable[[Tensor], Iterable[tuple[int, Part]]]
@@ -49,7 +49,7 @@ class Tape:
     def tap(self, result: Tensor, inputs: Iterable[Tensor | None], read: Reader) -> Tensor:
         """Arrange for ``read`` to get the gradient of ``result``; use what this returns instead."""
         # An in-place write to a view reroutes its gradient around the view's node, not its base's.
-        base = _private.view_base(result)
+        base = _torch.view_base(result)
         if base is None:
             base = result
         elif not (

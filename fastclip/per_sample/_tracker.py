@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, TypeGuard
 import torch
 from torch import Tensor, nn
 
-from fastclip.per_sample import _private
+from fastclip import _torch
 from fastclip.per_sample._parts import Gradients, Part
 from fastclip.per_sample._problem import Problem
 from fastclip.per_sample._tape import Tape
@@ -28,12 +28,12 @@ def is_dense(value: object) -> TypeGuard[Tensor]:
 
 
 def is_batched(value: Tensor) -> bool:
-    return _private.is_batched(value)
+    return _torch.is_batched(value)
 
 
 def unwrapped(value: Tensor) -> Tensor:
     """What autograd sees of ``value``."""
-    return _private.get_unwrapped(value) if is_batched(value) else value
+    return _torch.get_unwrapped(value) if is_batched(value) else value
 
 
 def _place(device: torch.device, dtype: torch.dtype, tensor: Tensor) -> Tensor:
@@ -58,7 +58,7 @@ class Tracker:
         self.factor_sizes: dict[int, int] = collections.defaultdict(int)
         self.source_sizes: dict[int, int] = collections.defaultdict(int)
         self._problem, self._parameters = problem, problem.parameters
-        self._level = _private.current_level()
+        self._level = _torch.transform_level()
         self._known = {  # a subclass may redefine any operation, so it is left to autograd
             id(parameter): ParameterRef(position, False)
             for position, parameter in enumerate(self._parameters)
@@ -73,7 +73,7 @@ class Tracker:
         return self._level is not None
 
     def inside_another_transform(self) -> bool:
-        return _private.current_level() != self._level
+        return _torch.transform_level() != self._level
 
     def find(self, value: Any) -> ParameterRef | None:
         """None for a parameter too, while ``fn`` has it frozen."""
@@ -117,27 +117,27 @@ class Tracker:
         return self._exposed | {
             known.position
             for tensor in (*self._parameters, *self._transposes)
-            if _private.gradient_hooks(tensor) and (known := self.find(tensor)) is not None
+            if _torch.gradient_hooks(tensor) and (known := self.find(tensor)) is not None
         }
 
     def lower(self, tensor: Tensor, use: str) -> Tensor:
         """``tensor`` beneath vmap, with the sample dimension first."""
         if self._level is None:
             return tensor
-        return _private.remove_batch_dim(self.swap(tensor, use), self._level, self.samples, 0)
+        return _torch.remove_batch_dim(self.swap(tensor, use), self._level, self.samples, 0)
 
     def lift(self, tensor: Tensor) -> Tensor:
-        return tensor if self._level is None else _private.add_batch_dim(tensor, 0, self._level)
+        return tensor if self._level is None else _torch.add_batch_dim(tensor, 0, self._level)
 
     def save(self, lowered: Tensor, dtype: torch.dtype) -> Callable[[], Tensor]:
         """A getter for the present values of ``lowered``, in the ``dtype`` that it is used in."""
         # Memory that differs by sample was allocated under vmap, and nothing outside can write it.
         private = self.vmapped and self.samples > 1 and lowered.stride(0) != 0
         saved = lowered.detach().to(dtype, copy=not private).contiguous()
-        version = _private.version(saved)
+        version = _torch.version_of(saved)
 
         def get() -> Tensor:
-            if _private.version(saved) != version:
+            if _torch.version_of(saved) != version:
                 raise RuntimeError("the input of a layer was later modified in place")
             return saved
 
@@ -169,7 +169,7 @@ class Tracker:
             values = place(grad).view(len(grad), parameter.numel())
             yield position, Gradients(values, f"used by {use}")
 
-        with _private.outside_transforms():  # or one that fn has started would claim the copies
+        with _torch.outside_transforms():  # or one that fn has started would claim the copies
             copies = parameter.expand(self.samples, *parameter.shape)
             self.tape.tap_node(copies, copies.shape, (), read)
             return self.lift(copies)

@@ -10,7 +10,8 @@ import torch.nn.functional as F
 from torch import nn
 from torch.nn.utils import parametrizations, prune
 
-from fastclip.per_sample import _private, _state, jacobian
+from fastclip import _torch
+from fastclip.per_sample import _state, jacobian
 from tests.per_sample.oracle import assert_methods_match, loop_jacobian, relative_error
 from tests.per_sample.zoo import CASES, every_way, mlp
 
@@ -197,10 +198,10 @@ def test_another_thread_may_train_a_batch_norm_meanwhile():
     ],
 )
 def test_a_missing_private_name_costs_only_speed(owner, name, monkeypatch, request):
-    request.addfinalizer(lambda: importlib.reload(_private))
+    request.addfinalizer(lambda: importlib.reload(_torch))
     with monkeypatch.context() as patch:
         patch.delattr(owner, name)
-        importlib.reload(_private)
+        importlib.reload(_torch)
     for case in ("transformer_block", "hooks_on_parameters", "several_outputs"):
         fn, model, batch = CASES[case].build()
         with pytest.warns(UserWarning, match=f"loop.*this torch has no .*{name}"):
