@@ -16,7 +16,8 @@ def saved(request):
 
 def test_a_whole_pickle(saved):
     torch.testing.assert_close(runs.train(saved["whole"], range(5, 12))[0], saved["end"])
-    assert len(saved["result"]) == 5
+    assert saved["result"].raw_norm > 0
+    assert not saved["result"].skipped
 
 
 def test_state_dicts(saved):
