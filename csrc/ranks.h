@@ -2,7 +2,7 @@
 // same in Python, and what each field means.
 #pragma once
 
-#include "rule.h"
+#include "verdict.h"
 
 namespace fastclip::ranks {
 

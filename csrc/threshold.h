@@ -2,7 +2,7 @@
 // states the same float64 steps in the same order, so a run can change devices.
 #pragma once
 
-#include "rule.h"
+#include "verdict.h"
 
 namespace fastclip {
 

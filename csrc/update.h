@@ -4,7 +4,7 @@
 
 #include <vector>
 
-#include "rule.h"
+#include "verdict.h"
 
 namespace fastclip {
 

@@ -29,9 +29,9 @@ from .header import (
     scalar,
 )
 from .reduce import L2, join_all
-from .rule import clip_factor, is_finite, kept
 from .table import MAX_PROGRAMS
 from .threshold import follow
+from .verdict import UNSQUARABLE, clip_factor, is_finite, kept
 
 
 @triton.jit
@@ -123,9 +123,12 @@ def count_skip(skips: tl.tensor, skipped: tl.tensor) -> None:
 def conclude(table: tl.tensor, findings: tl.tuple, publishes: tl.tensor) -> tuple[tl.tensor, ...]:
     _raw, _clamped, total, found_inf = findings
     wide = tl.load(table + WIDE) != 0
-    max_norm = kept(scalar(table + MAX_NORM), wide)
+    max_norm, guards = kept(scalar(table + MAX_NORM), wide), tl.load(table + REPORT) != 0
+    bad_limit = guards & ((max_norm >= 0) == 0)
+    max_norm = tl.where(bad_limit, 0.0, max_norm)
     factor = tl.where(found_inf, 1.0, clip_factor(max_norm, total, wide))
-    skipped = found_inf | (total > kept(scalar(table + SKIP_ABOVE), wide))
+    is_within = (total <= kept(scalar(table + SKIP_ABOVE), wide)) & (total * factor < UNSQUARABLE)
+    skipped = found_inf | bad_limit | (guards & (is_within == 0))
     if publishes:
         publish(table, findings, max_norm, factor, skipped)
     return tl.where(found_inf, INF, number(table + CLIP_VALUE)), factor, skipped

@@ -18,7 +18,6 @@ from .elements import (
     working_type,
 )
 from .header import CLIP_VALUE, ORDER, PARTIALS, SLOTS, WORKSPACE, number
-from .rule import inverse_scale
 from .table import (
     CHUNK,
     EDGE,
@@ -35,6 +34,7 @@ from .table import (
     slots_of,
     whole_chunk,
 )
+from .verdict import inverse_scale
 
 # The codes of csrc/entry.h.
 L1 = tl.constexpr(0)

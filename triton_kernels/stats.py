@@ -10,7 +10,6 @@ import triton.language as tl
 from .elements import FLOAT64, INF, pointer, widen, working_type
 from .header import NORMS, SHARE, WORKSPACE
 from .reduce import L2, fold
-from .rule import is_finite
 from .table import (
     CHUNK,
     EDGE,
@@ -25,6 +24,7 @@ from .table import (
     starts_of,
     whole_chunk,
 )
+from .verdict import is_finite
 
 # Sum of squares, min, max, zeros, non-finite elements.
 FIELDS = tl.constexpr(5)

@@ -5,7 +5,6 @@ import triton.language as tl
 
 from .decide import decide
 from .elements import INF, item_size, narrow, rounded, widen
-from .rule import clamped, inverse_scale
 from .table import (
     CHUNK,
     EDGE,
@@ -16,6 +15,7 @@ from .table import (
     read_entry,
     whole_chunk,
 )
+from .verdict import clamped, inverse_scale
 
 
 @triton.constexpr_function

@@ -14,7 +14,6 @@ from .elements import (
 )
 from .header import SLOTS, number, scalar
 from .reduce import counts_of, move_counts
-from .rule import clamped, inverse_scale
 from .table import (
     CHUNK,
     EDGE,
@@ -28,6 +27,7 @@ from .table import (
     read_entry,
     slots_of,
 )
+from .verdict import clamped, inverse_scale
 
 # `lr` as a scalar, the two betas, eps, the weight decay, maximize, decoupled and nesterov.
 GROUP_WORDS = tl.constexpr(9)

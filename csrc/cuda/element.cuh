@@ -8,7 +8,7 @@
 #include <type_traits>
 
 #include "cuda/table.cuh"
-#include "rule.h"
+#include "verdict.h"
 
 namespace fastclip::cuda {
 

@@ -18,6 +18,7 @@ DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 """Indexed by the codes of csrc/entry.h."""
 
 KERNEL_ORDERS = (2.0, 1.0, inf)
+_UNSQUARABLE = 2.0**64
 
 
 def is_limit(limit: object) -> bool:
@@ -51,7 +52,7 @@ def to_device(tensor: Tensor, device: torch.device) -> Tensor:
 
 
 def clip_factor(max_norm: Scalar, total_norm: Tensor) -> Tensor:
-    """The rule of csrc/rule.h, in ``total_norm``'s dtype: torch's operations in torch's order."""
+    """csrc/verdict.h's, in ``total_norm``'s dtype: torch's operations in torch's order."""
     if not is_limit(max_norm):
         return torch.ones_like(total_norm)
     inverse = (total_norm + 1e-6).reciprocal()
@@ -137,7 +138,7 @@ class AdaptiveLimit(Resident):
 
 
 class SkipCounts(Resident):
-    """`Skips` of csrc/rule.h: the total, those in a row, the patience and the alarms."""
+    """`Skips` of csrc/verdict.h: the total, those in a row, the patience and the alarms."""
 
     def count(self, skipped: Tensor) -> None:
         total, in_a_row, patience, alarms = self.state.unbind()
@@ -167,6 +168,16 @@ class Request(NamedTuple):
     writes: bool = True
     """False if `Batch.run` only measures."""
 
+    def decided(self, report: "Report", *, steps: bool) -> "Request":
+        """What is left for `Batch.transform`. A spike holds back a step, but not a clip."""
+        return Request(
+            scale=self.scale,
+            clip_value=self.clip_value,
+            max_norm=report.max_norm,
+            found_inf=report.skipped if steps else report.found_inf,
+            total_norm=report.total_norm,
+        )
+
 
 class Report(NamedTuple):
     """The 0-d results of `Batch.decide`. Norms are float32, or float64 if the batch is."""
@@ -179,9 +190,11 @@ class Report(NamedTuple):
     skipped: Tensor
     found_inf_float: Tensor
     """``found_inf`` in float32, as GradScaler takes it."""
+    group_norms: Tensor | None = None
+    """Each group's norm after the clamp, if groups have limits of their own."""
 
 
-Findings = Iterable[Tensor]
+Findings = Iterable[Any]
 """The fields of a `Report`. Kernels make its tensors only when they are asked for."""
 
 
@@ -199,30 +212,71 @@ Update = Callable[[Request], None]
 """Takes the place of `Batch.transform`, with any skip as the request's ``found_inf``."""
 
 
-def decide_in_torch(request: Request, norms: Tensor, dtype: torch.dtype) -> Report:
-    """csrc/cpu/decide.h in torch's operations."""
+Limits = Sequence[Scalar | None]
+"""Each group's own limit, or None for the groups that share the request's."""
+
+
+def _usable(limit: Tensor) -> Tensor:
+    return torch.where(limit >= 0, limit, 0.0)
+
+
+def _shared_norm(limits: Limits, norms: Tensor, order: float) -> Tensor:
+    sharing = [norm for norm, own in zip(norms.unbind(), limits, strict=True) if own is None]
+    return join_norms(torch.stack(sharing), order) if sharing else norms.new_zeros(())
+
+
+def group_requests(
+    request: Request, report: Report, limits: Limits, *, steps: bool
+) -> list[Request]:
+    """`Request.decided` for each group."""
+    assert report.group_norms is not None
+    decided = request.decided(report, steps=steps)
+    shared = decided._replace(total_norm=_shared_norm(limits, report.group_norms, request.order))
+    return [
+        shared
+        if own is None
+        else decided._replace(max_norm=_usable(scalar_like(own, norm)), total_norm=norm)
+        for own, norm in zip(limits, report.group_norms.unbind(), strict=True)
+    ]
+
+
+def decide_in_torch(
+    request: Request, norms: Tensor, dtype: torch.dtype, limits: Limits | None = None
+) -> Report:
+    """csrc/cpu/decide.h in torch's operations. With ``limits``, ``norms`` has a row a group."""
+    order, group_norms = request.order, None
+    if limits is not None:
+        norms, group_norms = join_norms(norms, order), norms[:, 1].to(dtype, copy=True)
     raw, clamped = norms.to(dtype, copy=True).unbind()
     total = torch.where(raw < inf, clamped, raw)  # The clamp must not hide an overflow.
     found_inf = ~(total < inf)
     if request.found_inf is not None:
         found_inf = found_inf | (scalar_like(request.found_inf, total) != 0)
 
-    def limit_of(limit: Scalar | AdaptiveLimit) -> Tensor:
+    def limit_of(limit: Scalar | AdaptiveLimit, norm: Tensor) -> Tensor:
         if not isinstance(limit, AdaptiveLimit):
-            return scalar_like(limit, total)
-        value = limit.limit(total).to(dtype)
-        limit.record(total, (total > 0) & ~found_inf)  # Zero says nothing about scale.
+            return scalar_like(limit, norm)
+        value = limit.limit(norm).to(dtype)
+        limit.record(norm, (norm > 0) & ~found_inf)  # Zero says nothing about scale.
         return value
 
-    max_norm = limit_of(request.max_norm)
-    skipped = found_inf.clone()
+    # The parts that have a factor each: first the groups that share the request's limit.
+    parts: list[tuple[Scalar | AdaptiveLimit, Tensor]] = [(request.max_norm, total)]
+    if limits is not None and group_norms is not None:
+        pairs = zip(limits, group_norms.unbind(), strict=True)
+        parts = [(request.max_norm, _shared_norm(limits, group_norms, order))]
+        parts += [(own, norm) for own, norm in pairs if own is not None]
+    given = torch.stack([limit_of(*part) for part in parts])
+    before, used = torch.stack([norm for _, norm in parts]), _usable(given)
+    factors = torch.where(found_inf, 1.0, clip_factor(used, before))
+    after = before * (factors != 0 if order == 0 else factors)
+    final = after[0] if limits is None else join_norms(after, order)
+    skipped = found_inf | (used != given).any() | (final >= _UNSQUARABLE)
     if is_limit(request.skip_above):
-        skipped |= total > limit_of(request.skip_above)
+        skipped |= ~(total <= limit_of(request.skip_above, total))
     if request.skips is not None:
         request.skips.count(skipped)
-    factor = torch.where(found_inf, 1.0, clip_factor(max_norm, total))
-    final = total * (factor != 0 if request.order == 0 else factor)
-    return Report(raw, total, max_norm, final, found_inf, skipped, found_inf.float())
+    return Report(raw, total, used[0], final, found_inf, skipped, found_inf.float(), group_norms)
 
 
 class Batch:
@@ -261,22 +315,20 @@ class Batch:
                 return part.decide(request, norms, dtype)
         return decide_in_torch(request, norms, dtype)
 
-    def run(self, request: Request, update: Update | None = None) -> Findings:
-        """Reduces, decides, and then writes the gradients or hands them to ``update``."""
+    def measure(self, request: Request) -> Tensor:
+        """`reduce`, as `decide` needs it."""
         # Without the histories and counts, which some parts may not have on their device.
         norms = self.reduce(Request(request.order, request.scale, request.clip_value))
         if not request.order > 0:  # These orders do not see an infinite element.
             largest = self.reduce(Request(inf, request.scale))[0].to(working_dtype(self.dtype))
             norms = torch.where(largest < inf, norms, largest)
-        report = Report(*self.decide(request, norms, working_dtype(self.dtype)))
+        return norms
+
+    def run(self, request: Request, update: Update | None = None) -> Findings:
+        """Reduces, decides, and then writes the gradients or hands them to ``update``."""
+        report = Report(*self.decide(request, self.measure(request), working_dtype(self.dtype)))
         if request.writes:
-            decided = Request(
-                scale=request.scale,
-                clip_value=request.clip_value,
-                max_norm=report.max_norm,
-                found_inf=report.found_inf if update is None else report.skipped,
-                total_norm=report.total_norm,
-            )
+            decided = request.decided(report, steps=update is not None)
             (self.transform if update is None else update)(decided)
         return report
 

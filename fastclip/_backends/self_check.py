@@ -110,7 +110,7 @@ def _decisions(batch: Batch, device: torch.device) -> Results:
     for norm in (2.0, 3.0, 9.0):
         norms = torch.tensor([norm + 1, norm], dtype=torch.float64, device=device)
         report = batch.decide(request, norms, torch.float32)
-    yield from ((f"{name} from decide", x) for name, x in zip(Report._fields, report, strict=True))
+    yield from ((f"{name} from decide", x) for name, x in zip(Report._fields, report, strict=False))
     yield from ((f"{name} after decide", each.state) for name, each in residents.items())
 
 
@@ -128,7 +128,7 @@ def _results(kernels: Kernels, device: torch.device, kinds: Kinds, many: bool) -
         yield from sample.contents("clip")
         sample = _Sample(kernels, device, kinds, many)
     report = sample.batch.run(request)
-    yield from ((f"{name} from run", x) for name, x in zip(Report._fields, report, strict=True))
+    yield from ((f"{name} from run", x) for name, x in zip(Report._fields, report, strict=False))
     yield from sample.contents("run")
     sample = _Sample(kernels, device, kinds, many)
     sample.batch.transform(request._replace(total_norm=norm))

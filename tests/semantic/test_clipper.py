@@ -254,3 +254,35 @@ def test_an_empty_parameter_leaves_amsgrad_on_for_the_next(target):
             weight.grad = torch.full_like(weight, value)
         optimizer.step()
     assert optimizer.state[weights[1]]["max_exp_avg_sq"] == 50
+
+
+def step_of_sgd(target, grad, by_clipper, **options):
+    weight = torch.zeros(2, device=target.device, requires_grad=True)
+    weight.grad = torch.tensor(grad, device=target.device)
+    optimizer = fastclip.optim.SGD([weight], 1.0, **{} if by_clipper else options)
+    if by_clipper:
+        clipper = fastclip.Clipper(optimizer, **options)
+        return weight, clipper.step(clipper.clip_())
+    optimizer.step()
+    return weight, optimizer.last_clip
+
+
+@pytest.mark.parametrize("by_clipper", [False, True])
+@pytest.mark.parametrize("value", [nan, -1.0])
+@pytest.mark.parametrize("name", ["max_norm", "skip_above"])
+def test_a_bad_tensor_limit_moves_nothing(target, name, value, by_clipper):
+    limit = torch.tensor(value, device=target.device)
+    weight, result = step_of_sgd(target, [3.0, 4.0], by_clipper, **{name: limit})
+    assert (weight.tolist(), result.skipped, result.found_inf) == ([0, 0], True, False)
+    assert weight.grad.tolist() == ([0, 0] if by_clipper and name == "max_norm" else [3, 4])
+
+
+@pytest.mark.parametrize("by_clipper", [False, True])
+@pytest.mark.parametrize(
+    ("size", "options", "step"),
+    [(2e19, {}, 0), (1e19, {}, 1e19), (2e19, {"max_norm": 1}, 1), (2e19, {"clip_value": 2}, 2)],
+)
+def test_what_cannot_be_squared_is_skipped(target, size, options, step, by_clipper):
+    weight, result = step_of_sgd(target, [size, 0.0], by_clipper, max_skips=9, **options)
+    assert weight.tolist() == pytest.approx([-step, 0])
+    assert (result.skipped, result.found_inf) == (step == 0, False)

@@ -9,6 +9,8 @@
 namespace fastclip {
 
 constexpr double kInfinity = HUGE_VAL;
+// From here on a square is infinite in float32, and would stay in an optimizer's second moment.
+constexpr double kUnsquarable = 0x1p64;
 
 // Each element becomes clamp(x * inv_scale, -clip_value, clip_value) * factor, computed in float32
 // (float64 for float64 elements) with `clip_value` first rounded to the destination's dtype. NaN
@@ -88,7 +90,7 @@ struct Request {
   Skips* skips = nullptr;
   Order order = Order::l2;
   bool wide = false;
-  bool guard = false;  // Whether a norm that is not finite counts as `found_inf`.
+  bool guard = false;  // Whether bad norms and limits skip the step. torch's clip has no guard.
 };
 
 struct Verdict {
@@ -107,10 +109,15 @@ template <class Read>
 FASTCLIP_HOST_DEVICE Verdict verdict_on(const Request& request, double total_norm, double max_norm,
                                         double skip_above, Read read) {
   const double inv_scale = inverse_scale(read(request.scale));
+  // Only a tensor can be NaN or negative. Whoever steps all the same then gets zeros.
+  const bool bad_limit = request.guard && !(max_norm >= 0);
+  if (bad_limit) max_norm = 0;
   if (finds_inf(request, total_norm, read)) return {total_norm, max_norm, true, true, {inv_scale}};
   const Scaling scaling{inv_scale, request.clip_value,
                         clip_factor(max_norm, total_norm, request.wide)};
-  return {total_norm, max_norm, false, total_norm > rounded(skip_above, request.wide), scaling};
+  const bool skipped = bad_limit || !(total_norm <= rounded(skip_above, request.wide)) ||
+                       total_norm * scaling.factor >= kUnsquarable;
+  return {total_norm, max_norm, false, request.guard && skipped, scaling};
 }
 
 }  // namespace fastclip

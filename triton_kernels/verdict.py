@@ -1,4 +1,4 @@
-"""How norms become a clip and a skip: csrc/rule.h in Triton.
+"""How norms become a clip and a skip: csrc/verdict.h in Triton.
 
 Every scalar here is held in float64. Rounding a float64 sum, product or quotient of float32 numbers
 gives the IEEE float32 one, which Triton's own division does not.
@@ -9,6 +9,8 @@ import triton.language as tl
 
 from .elements import INF
 from .header import SCALE, scalar
+
+UNSQUARABLE = tl.constexpr(2.0**64)
 
 
 @triton.jit
