@@ -1,6 +1,7 @@
 """All that opens stored data: old formats, and the names in old pickles."""
 
 import sys
+from collections import namedtuple
 from collections.abc import Mapping
 from typing import Any
 
@@ -32,3 +33,30 @@ def register() -> None:
     for old, new in moved.items():
         sys.modules[f"fastclip.{old}"] = sys.modules[f"fastclip.{new}"]
     vars(sys.modules["fastclip._policy"])["Policy"] = sys.modules["fastclip._policy.policy"].Policy
+
+
+def register_per_sample() -> None:
+    """The same for per_sample, which loads on first use."""
+    from fastclip.per_sample import _jacobian, _matrix
+    from fastclip.per_sample._matrix import blocks, matrix, patches
+
+    sys.modules["fastclip.per_sample._blocks"] = blocks
+    sys.modules["fastclip.per_sample._patches"] = patches
+    vars(_matrix).update(Matrix=matrix.Matrix, LinearLayer=matrix.LinearLayer)
+    vars(_jacobian)["LinearLayer"] = namedtuple("LinearLayer", "weight bias left right transposed")
+
+
+def jacobian_state(state: dict[str, Any]) -> dict[str, Any]:
+    """Format 1 held the matrix's fields in the Jacobian itself."""
+    if "_matrix" in state:
+        return state
+    from fastclip.per_sample._matrix.blocks import Factored
+    from fastclip.per_sample._matrix.matrix import LinearLayer, Matrix
+
+    old = {key.lstrip("_"): value for key, value in state.items()}
+    output = old.pop("output")
+    layers = [
+        LinearLayer(each.weight, each.bias, each.transposed, [[Factored(each.left, each.right)]])
+        for each in old.pop("linear_layers")
+    ]
+    return {"output": output, "_matrix": Matrix(len(output), len(output), layers=layers, **old)}

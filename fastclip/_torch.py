@@ -266,5 +266,15 @@ BatchNorm = _for_jacobian(
 view_base = _for_jacobian("torch:Tensor._base.__get__")
 version_of = _for_jacobian("torch:Tensor._version.__get__")
 gradient_hooks = _for_jacobian("torch:Tensor._backward_hooks.__get__")
-saved_tensor_hooks = _for_jacobian("torch._C:_autograd._top_saved_tensors_default_hooks")
-compile_callback = _for_jacobian("torch._C:_dynamo.eval_frame.get_eval_frame_callback")
+_saved_tensor_hooks = _for_jacobian("torch._C:_autograd._top_saved_tensors_default_hooks")
+_compile_callback = _for_jacobian("torch._C:_dynamo.eval_frame.get_eval_frame_callback")
+
+
+def has_saved_tensor_hooks() -> bool:
+    ignore_is_tracing = False  # The binding takes no keywords.
+    return _saved_tensor_hooks(ignore_is_tracing) is not None
+
+
+def in_compiled_code() -> bool:
+    """Whether Dynamo is tracing the caller, or has given up on it and would trace its callees."""
+    return torch.compiler.is_dynamo_compiling() or bool(_compile_callback())

@@ -1,4 +1,4 @@
-// The `linalg` submodule. fastclip/per_sample/_gram.py and fastclip/rat/_cholesky.py call it.
+// The `linalg` submodule. fastclip/per_sample/_matrix/gram.py and rat/_cholesky.py call it.
 #include "cpu/linalg.h"
 
 #include <string>

@@ -11,13 +11,13 @@ from torch import Tensor, nn
 
 from fastclip._arguments import as_count, as_number
 from fastclip._backends.batch import widest
-from fastclip.natural._blocks import Block, DiagonalBlock, KroneckerBlock, Rule, is_sound
+from fastclip._torch import in_compiled_code
+from fastclip.natural._blocks import DiagonalBlock, FisherBlock, InBasis, KroneckerBlock, is_sound
 from fastclip.natural._preconditioner import Preconditioner
-from fastclip.per_sample._blocks import Stored
-from fastclip.per_sample._eager import in_compiled_code
 from fastclip.per_sample._jacobian import Jacobian
-from fastclip.per_sample._matrix import LinearLayer, Matrix, factor_readers
-from fastclip.per_sample._precision import run_plainly
+from fastclip.per_sample._matrix.blocks import Stored
+from fastclip.per_sample._matrix.matrix import LinearLayer, Matrix, factor_readers
+from fastclip.per_sample._matrix.precision import without_autocast
 
 # Decomposing a wider factor, such as a vocabulary's, takes minutes and gigabytes.
 _NARROW = 8192
@@ -33,7 +33,7 @@ class _Averaged(Preconditioner):
         self._decay = as_number(decay, "decay")
         if not 0 <= self._decay <= 1:
             raise ValueError(f"`decay` must be from 0 (this batch alone) to 1 (all), not {decay}")
-        self._blocks: list[Block] = []  # F is zero for a parameter that is in none
+        self._blocks: list[FisherBlock] = []  # F is zero for a parameter that is in none
 
     def update(self, curvature: Jacobian, /) -> None:
         """Average in one batch, given as the Jacobian of its log-probabilities.
@@ -46,10 +46,11 @@ class _Averaged(Preconditioner):
             return
         matrix = self._matrix_of(curvature)
         self._warn_of_gaps(matrix)
-        self._blocks = run_plainly(self._device, lambda: self._blocks_after(matrix))
+        with without_autocast(self._device):
+            self._blocks = self._blocks_after(matrix)
         self._updated = True
 
-    def _blocks_after(self, matrix: Matrix) -> list[Block]:
+    def _blocks_after(self, matrix: Matrix) -> list[FisherBlock]:
         if matrix.rows == 0:  # F stays as it is, or starts as a zero that no average will count
             zeros = torch.zeros(self._sizes[0], dtype=self._dtype, device=self._device)
             return self._blocks or [DiagonalBlock((0,), zeros, mass=0.0)]
@@ -99,8 +100,8 @@ class _Averaged(Preconditioner):
     def _finish(self, block: KroneckerBlock, layer: LinearLayer, matrix: Matrix) -> KroneckerBlock:
         return block
 
-    def _batch_blocks(self, matrix: Matrix, layers: Mapping[int, LinearLayer]) -> list[Block]:
-        blocks: list[Block] = [KroneckerBlock.of(layer, matrix) for layer in layers.values()]
+    def _batch_blocks(self, matrix: Matrix, layers: Mapping[int, LinearLayer]) -> list[FisherBlock]:
+        blocks: list[FisherBlock] = [KroneckerBlock.of(layer, matrix) for layer in layers.values()]
         covered = {position for block in blocks for position in block.positions}
         return blocks + [
             DiagonalBlock(
@@ -110,7 +111,7 @@ class _Averaged(Preconditioner):
             if columns is not None and position not in covered
         ]
 
-    def _load_block(self, fields: Mapping[str, Any]) -> Block:
+    def _load_block(self, fields: Mapping[str, Any]) -> FisherBlock:
         kronecker = "inputs" in fields
         dtype = widest(self._device) if kronecker else self._dtype
         own: dict[str, Any] = {
@@ -129,17 +130,17 @@ class _Averaged(Preconditioner):
             )
         return block
 
-    def _apply(self, rule: Rule, vector: Tensor) -> Tensor:
+    def _apply(self, in_basis: InBasis, vector: Tensor) -> Tensor:
         if not self._blocks:  # no batch was finite: skip the step, as after any overflow
             return torch.full_like(vector, torch.nan)
         pieces = vector.split(self._sizes)
         results: dict[int, Tensor] = {}
         for block in self._blocks:
-            own = block.apply(rule, [pieces[position] for position in block.positions])
+            own = block.apply(in_basis, [pieces[position] for position in block.positions])
             results.update(zip(block.positions, own, strict=True))
         return torch.cat(
             [
-                results[position] if position in results else rule(piece, piece.new_zeros(()))
+                results[position] if position in results else in_basis(piece, piece.new_zeros(()))
                 for position, piece in enumerate(pieces)
             ]
         )

@@ -16,12 +16,12 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fastclip._backends.batch import widest
-from fastclip.per_sample import _memory
-from fastclip.per_sample._gram import SCRATCH, add_terms, mirror, plain_term
-from fastclip.per_sample._matrix import LinearLayer, Matrix
+from fastclip.per_sample._matrix import memory
+from fastclip.per_sample._matrix.gram import SCRATCH, add_terms, mirror, plain_term
+from fastclip.per_sample._matrix.matrix import LinearLayer, Matrix
 
 # From a vector's coordinates in a block's basis and the block's eigenvalues, to the result's.
-Rule = Callable[[Tensor, Tensor], Tensor]
+InBasis = Callable[[Tensor, Tensor], Tensor]
 
 
 class DiagonalBlock(NamedTuple):
@@ -31,7 +31,7 @@ class DiagonalBlock(NamedTuple):
     scales: Tensor
     mass: float = 1.0
 
-    def after(self, past: Block | None, decay: float) -> DiagonalBlock:
+    def after(self, past: FisherBlock | None, decay: float) -> DiagonalBlock:
         """This batch's block, averaged with the earlier ones."""
         if not isinstance(past, DiagonalBlock):
             return self
@@ -45,9 +45,9 @@ class DiagonalBlock(NamedTuple):
     def fits(self, sizes: Sequence[int]) -> bool:
         return [self.scales.shape] == [(sizes[position],) for position in self.positions]
 
-    def apply(self, rule: Rule, pieces: Sequence[Tensor]) -> list[Tensor]:
+    def apply(self, in_basis: InBasis, pieces: Sequence[Tensor]) -> list[Tensor]:
         (piece,) = pieces
-        return [rule(piece, self.scales.to(piece))]
+        return [in_basis(piece, self.scales.to(piece))]
 
 
 class KroneckerBlock(NamedTuple):
@@ -73,7 +73,7 @@ class KroneckerBlock(NamedTuple):
         """One batch's factors, not yet decomposed."""
         groups, height, width = layer.shape
         width += layer.bias is not None
-        _memory.require(
+        memory.require(
             matrix.device,
             "the Kronecker factors of a layer, with room to decompose them,",
             {matrix.names[layer.weight]: 64 * groups * (height**2 + width**2)},
@@ -93,7 +93,7 @@ class KroneckerBlock(NamedTuple):
         positions = (layer.weight,) if layer.bias is None else (layer.weight, layer.bias)
         return cls(positions, layer.transposed, outputs, inputs, pending, pending, pending)
 
-    def after(self, past: Block | None, decay: float) -> KroneckerBlock:
+    def after(self, past: FisherBlock | None, decay: float) -> KroneckerBlock:
         """This batch's factors, averaged with the earlier ones, whose bases it inherits."""
         if not isinstance(past, KroneckerBlock) or past.transposed != self.transposed:
             return self
@@ -153,7 +153,7 @@ class KroneckerBlock(NamedTuple):
             tensor.shape for tensor in shapes
         ] == [(*groups, height, height)] * 2 + [(*groups, width, width)] * 2
 
-    def apply(self, rule: Rule, pieces: Sequence[Tensor]) -> list[Tensor]:
+    def apply(self, in_basis: InBasis, pieces: Sequence[Tensor]) -> list[Tensor]:
         weight, *bias = pieces
         left, right = self.output_basis.to(weight), self.input_basis.to(weight)
         *groups, height = left.shape[:-1]
@@ -164,15 +164,15 @@ class KroneckerBlock(NamedTuple):
         width = matrix.shape[-1]
         if bias:
             matrix = torch.cat([matrix, bias[0].view(*groups, height, 1)], -1)
-        matrix = left @ rule(left.mT @ matrix @ right, self.scales.to(weight)) @ right.mT
+        matrix = left @ in_basis(left.mT @ matrix @ right, self.scales.to(weight)) @ right.mT
         weight = matrix[..., :width].mT if self.transposed else matrix[..., :width]
         return [weight.flatten(), *(matrix[..., width].flatten() for _ in bias)]
 
 
-Block = DiagonalBlock | KroneckerBlock
+FisherBlock = DiagonalBlock | KroneckerBlock
 
 
-def is_sound(block: Block) -> bool:
+def is_sound(block: FisherBlock) -> bool:
     """Whether updates could have made ``block``. Averaging would never wash a NaN out."""
     tensors = [field for field in block if isinstance(field, Tensor)]
     numbers = [field for field in block if isinstance(field, int | float)]

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from fastclip._arguments import as_count
 from fastclip.natural._preconditioner import Preconditioner
 from fastclip.per_sample._jacobian import Jacobian
-from fastclip.per_sample._matrix import Matrix
+from fastclip.per_sample._matrix.matrix import Matrix
 
 # Curvature below minus this share of the damping is too negative to be put down to rounding.
 _NEGATIVE = 1e-3

@@ -15,8 +15,8 @@ from fastclip._backends.batch import widest
 from fastclip._clip.flat import refuse_dtensor
 from fastclip._migrations import FORMAT_VERSION, check_format
 from fastclip.per_sample._jacobian import Jacobian, check_vector, matrix_of
-from fastclip.per_sample._matrix import Matrix
-from fastclip.per_sample._precision import run_plainly
+from fastclip.per_sample._matrix.matrix import Matrix
+from fastclip.per_sample._matrix.precision import without_autocast
 
 
 class Preconditioner(abc.ABC):
@@ -163,18 +163,19 @@ class Preconditioner(abc.ABC):
             )
         return matrix
 
-    def _take(self, vector: Tensor, name: str, needs_estimate: bool = True) -> Tensor:
+    def _take(self, vector: Tensor, name: str, *, needs_estimate: bool = True) -> Tensor:
         check_vector(name, vector, sum(self._sizes), "trainable parameter element")
         if needs_estimate and not self._updated:
             raise RuntimeError("there is no estimate of the Fisher matrix yet; call update() first")
         return vector.detach().to(self._device, self._working).contiguous()
 
     def _run(self, operation: Callable[[Tensor], Tensor], vector: Tensor) -> Tensor:
-        return run_plainly(self._device, lambda: operation(vector))
+        with without_autocast(self._device):
+            return operation(vector)
 
-    def _measure(self, step: Tensor, fisher: bool = True) -> tuple[Tensor, Tensor]:
+    def _measure(self, step: Tensor, *, fisher: bool = True) -> tuple[Tensor, Tensor]:
         """The step, and its squared norm in a dtype wide enough to hold it."""
-        step, wide = self._take(step, "step", fisher), widest(self._device)
+        step, wide = self._take(step, "step", needs_estimate=fisher), widest(self._device)
         if not fisher:
             return step.to(self._dtype), step.to(wide).square().sum()
         product = self._run(self._matvec, step)

@@ -6,36 +6,27 @@ import dataclasses
 import functools
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any, NamedTuple, cast
+from typing import Any, cast
 
 import torch
 from torch import Tensor
 
 from fastclip._backends.batch import widest
 from fastclip._clip.flat import new_grad
-from fastclip.per_sample import _matrix, _memory, _precision
-from fastclip.per_sample._blocks import Block, Factored, Lookups, Stored
-from fastclip.per_sample._cross import cross_gram
-from fastclip.per_sample._eager import in_compiled_code
-from fastclip.per_sample._gram import mirror
-from fastclip.per_sample._join import concatenate
-from fastclip.per_sample._matrix import Matrix
-from fastclip.per_sample._precision import run_plainly
+from fastclip._migrations import jacobian_state
+from fastclip._torch import in_compiled_code
+from fastclip.per_sample._matrix import memory, precision
+from fastclip.per_sample._matrix.blocks import Block, Lookups, Stored
+from fastclip.per_sample._matrix.cross import cross_gram
+from fastclip.per_sample._matrix.gram import mirror
+from fastclip.per_sample._matrix.join import concatenate
+from fastclip.per_sample._matrix.matrix import Matrix
+from fastclip.per_sample._matrix.precision import without_autocast
 from fastclip.per_sample._trees import named_tensors, with_tensors
 
 # A float32 sum of w_i H_i errs by about 3e-7 of the root sum of squares of its terms. It is redone
 # in float64 when that is more than this many times the result, which keeps it within 1e-5.
 _MAX_CANCELLATION = 20.0
-
-
-class LinearLayer(NamedTuple):
-    """A layer as pickles of format 1 hold it."""
-
-    weight: int
-    bias: int | None
-    left: Tensor
-    right: Tensor
-    transposed: bool
 
 
 def _check_real(name: str, value: Tensor) -> None:
@@ -132,7 +123,8 @@ class Jacobian:
         """
         w = self._by_row(w)
         check_vector("w", w, self.shape[0], "row")
-        run_plainly(self.device, lambda: _accumulate(_gradients(self._matrix, w, sparse=sparse)))
+        with without_autocast(self.device):
+            _accumulate(_gradients(self._matrix, w.detach(), sparse=sparse))
 
     def norms(self) -> Tensor:
         """Return the norm of each row."""
@@ -163,9 +155,9 @@ class Jacobian:
                     counted.add(storage.data_ptr())
             total += held
             size, form = matrix.sizes[position], block.form if block else "unused"
-            rows.append((matrix.names[position], f"{size:,}", _memory.format_bytes(held), form))
+            rows.append((matrix.names[position], f"{size:,}", memory.format_bytes(held), form))
         widths = [max(len(row[column]) for row in rows) for column in range(3)]
-        whole = _memory.format_bytes(self.shape.numel() * self.dtype.itemsize)
+        whole = memory.format_bytes(self.shape.numel() * self.dtype.itemsize)
         title = (
             f"Jacobian, {matrix.rows:,} x {matrix.size:,}, {self.dtype} on {self.device}: "
             f"holds {total:,} bytes (dense: {whole})"
@@ -174,27 +166,19 @@ class Jacobian:
         return "\n  ".join([title, *lines])
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        if "_matrix" not in state:  # format 1 held the matrix's fields itself
-            old = {key.lstrip("_"): value for key, value in state.items()}
-            output = old.pop("output")
-            layers = [
-                _matrix.LinearLayer(weight, bias, transposed, [[Factored(left, right)]])
-                for weight, bias, left, right, transposed in old.pop("linear_layers")
-            ]
-            matrix = Matrix(len(output), len(output), layers=layers, **old)
-            state = {"output": output, "_matrix": matrix}
-        vars(self).update(state)
+        vars(self).update(jacobian_state(state))
 
     def _by_row(self, w: Tensor) -> Tensor:
         _check_real("w", w)
         return w.flatten(0, 1) if w.shape[:2] == self.output.shape and w.dim() > 1 else w
 
     def _compute(self, work: Callable[[], Tensor]) -> Tensor:
-        return run_plainly(self.device, work).to(self.dtype)
+        with without_autocast(self.device):
+            return work().to(self.dtype)
 
     def _by_column(self, product: Callable[[Tensor], Tensor], given: Tensor, length: int) -> Tensor:
         if given.dim() == 1:
-            return self._compute(lambda: product(given))
+            return self._compute(lambda: product(given.detach()))
         result = torch.empty(length, given.shape[1], dtype=self.dtype, device=self.device)
         for i, column in enumerate(given.detach().T):
             result[:, i] = self._compute(functools.partial(product, column))
@@ -204,7 +188,7 @@ class Jacobian:
 def _masked_sums(blocks: Sequence[Block | None], w: Tensor) -> list[Tensor | None]:
     """Each block's share of ``H.T @ w``. A row of weight zero adds nothing, even if not finite."""
     w = w.contiguous()
-    if _precision.may_look(w):
+    if precision.may_look(w):
         sums = [block.rmatvec(w) if block else None for block in blocks]
         if w.all() or all(each is None or each.sum().isfinite() for each in sums):
             return sums
@@ -219,7 +203,7 @@ def _weighted_sums(
     if w.dtype != torch.float64 or dtype == widest(matrix.device):
         return _masked_sums(blocks, w.to(matrix.device, dtype))
     w = w.to(matrix.device)
-    if _precision.may_look(w):
+    if precision.may_look(w):
         sums = _masked_sums(blocks, w.to(dtype))
         if matrix.known_squared_norms is None:
             matrix.known_squared_norms = matrix.squared_norms(dtype).double()
@@ -259,6 +243,7 @@ def _gradients(matrix: Matrix, w: Tensor, *, sparse: bool) -> list[tuple[Tensor,
     return grads
 
 
+@torch.no_grad()
 def _accumulate(grads: list[tuple[Tensor, Tensor]]) -> None:
     for parameter, grad in grads:
         if parameter.grad is None:
@@ -309,7 +294,8 @@ def cat(jacobians: Iterable[Jacobian]) -> Jacobian:
             f"shapes {shapes}; let each fn return one element, and repeat the samples"
         )
     output = torch.cat([jac.output for jac in listed])
-    matrix = run_plainly(listed[0].device, lambda: concatenate([jac._matrix for jac in listed]))
+    with without_autocast(listed[0].device):
+        matrix = concatenate([jac._matrix for jac in listed])
     return Jacobian(output, matrix, _cat_aux([jac.aux for jac in listed]))
 
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from fastclip._native import C
-from fastclip.per_sample._gram import Gram, is_native, native_terms
+from fastclip.per_sample._matrix.gram import Gram, is_native, native_terms
 
 Solver = Callable[[Tensor], Tensor]
 

@@ -12,8 +12,8 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from fastclip.per_sample import _memory
-from fastclip.per_sample._gram import SCRATCH, Gram, add_terms, plain_term
+from fastclip.per_sample._matrix import memory
+from fastclip.per_sample._matrix.gram import SCRATCH, Gram, add_terms, plain_term
 from fastclip.rat._cholesky import Solver, factorise
 from fastclip.rat._system import PROMISED, ROUNDS, Solution, System
 
@@ -30,7 +30,7 @@ class ParameterSpace:
         self.system = system
         matrix = system.matrix
         size, itemsize = matrix.size, system.wide.itemsize
-        _memory.require(
+        memory.require(
             matrix.device,
             f"the system over {size} parameters, with room to factorise it,",
             {f"two {size} x {size} matrices": 2 * size**2 * itemsize},
@@ -133,7 +133,7 @@ class ParameterSpace:
             error = system.judge(torch.where(excess <= 1, -lost.any().to(x.dtype), excess)).error
             if error <= 0:
                 inexact = error < 0 and bool((lost & system.is_nonzero(b, squared_norms)).any())
-                return Solution(system.centered(x), inexact)
+                return Solution(system.centered(x), inexact=inexact)
             if not error <= last / 10:
                 break
             last = error

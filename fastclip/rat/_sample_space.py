@@ -104,7 +104,7 @@ class SampleSpace:
             own = (b - self._products(self._steps(y, precise), pending)) / system.damping
             x = torch.where(scale < MASKED, own, x)
         matrix.remember_squared_norms(squared_norms)
-        return Solution(x, inexact)
+        return Solution(x, inexact=inexact)
 
     def _carried(self, dtype: torch.dtype) -> Tensor:
         """H previous, computed in ``dtype``, as a column."""
@@ -160,6 +160,7 @@ class SampleSpace:
         pending: Tensor | None,
         y: Tensor,
         shares: Tensor,
+        *,
         trusted: bool,
     ) -> bool:
         """Correct ``y`` in place by float64 residuals, taken through H and not through the Gram.

@@ -10,10 +10,10 @@ import torch
 from torch import Tensor
 
 from fastclip._backends.batch import widest
-from fastclip.per_sample._eager import in_compiled_code
+from fastclip._torch import in_compiled_code
 from fastclip.per_sample._jacobian import Jacobian, check_vector, from_dense, matrix_of
-from fastclip.per_sample._matrix import Matrix
-from fastclip.per_sample._precision import run_plainly
+from fastclip.per_sample._matrix.matrix import Matrix
+from fastclip.per_sample._matrix.precision import without_autocast
 from fastclip.rat._parameter_space import ParameterSpace
 from fastclip.rat._sample_space import SampleSpace
 from fastclip.rat._system import Solution, System
@@ -79,9 +79,8 @@ def solve(
         raise ValueError(f"damping must be positive, but is {damping}; 0.1 is the usual value")
     if columns.numel() == 0:
         return torch.zeros(advantages.shape, dtype=widest(matrix.device), device=matrix.device)
-    x, trouble = run_plainly(
-        matrix.device, lambda: _solve(System(matrix, columns, ratio, damping, previous, center))
-    )
+    with without_autocast(matrix.device):
+        x, trouble = _solve(System(matrix, columns, ratio, damping, previous, center=center))
     if trouble is not None:
         message = f"with damping={damping}, {trouble}; raise the damping"
         warnings.warn(message, RuntimeWarning, stacklevel=2)

@@ -18,7 +18,7 @@ import torch
 from torch import Tensor
 
 from fastclip._backends.batch import widest
-from fastclip.per_sample._matrix import Matrix
+from fastclip.per_sample._matrix.matrix import Matrix
 
 PROMISED = 1e-4
 ROUNDS = 4
@@ -46,17 +46,18 @@ class System:
         ratio: Tensor | None,
         damping: float,
         previous: Tensor | None,
+        *,
         center: bool,
     ) -> None:
         self.matrix, self.damping, self.center = matrix, damping, center
         self.outputs, self.wide = matrix.rows // matrix.samples, widest(matrix.device)
-        advantages = advantages.to(matrix.device, self.wide)
-        ones = advantages.new_ones(matrix.rows) if ratio is None else ratio
+        advantages = advantages.detach().to(matrix.device, self.wide)
+        ones = advantages.new_ones(matrix.rows) if ratio is None else ratio.detach()
         self.ratio = ones.to(matrix.device, self.wide)
         self.weights = (self.ratio / matrix.samples).unsqueeze(1)
         self.scale = self.weights.sqrt()
         if previous is not None:
-            previous = previous.to(
+            previous = previous.detach().to(
                 matrix.device, torch.promote_types(previous.dtype, torch.float32)
             )
         self.previous = previous

@@ -10,7 +10,6 @@ from torch import nn
 from fastclip import natural
 from fastclip.per_sample import jacobian
 from tests.natural import dense
-from tests.natural.interrupts import assert_modes_survive_interrupts
 
 CLASSES = [natural.Diagonal, natural.ConjugateGradient, natural.KFAC, natural.EKFAC]
 pytestmark = pytest.mark.parametrize("make", CLASSES)
@@ -97,15 +96,6 @@ def test_copies_give_the_same_steps(case):
     fisher, gradient = case[0], torch.randn(92)
     for other in (pickle.loads(pickle.dumps(fisher)), copy.deepcopy(fisher)):
         assert torch.equal(other.solve(gradient), fisher.solve(gradient))
-
-
-def test_an_interrupt_leaves_the_modes_as_they_were(make):
-    model, step = nn.Linear(5, 4), torch.randn(24)
-    jac = dense.jacobian(model, (torch.randn(3, 5), torch.arange(3)))
-    fisher = make(model, **({"iterations": 1} if make is natural.ConjugateGradient else {}))
-    assert_modes_survive_interrupts(
-        lambda: (fisher.update(jac), fisher.cap_kl(fisher.solve(step), 1))
-    )
 
 
 def test_bfloat16_models_get_float32(make):

@@ -11,8 +11,10 @@ from torch import nn
 
 from fastclip import flat_grads
 from fastclip.natural import KFAC
-from fastclip.per_sample import _parts, _passes, cat, jacobian
+from fastclip.per_sample import cat, jacobian
+from fastclip.per_sample._capture import passes
 from fastclip.per_sample._jacobian import matrix_of
+from fastclip.per_sample._taps import uses
 from tests.per_sample.oracle import assert_methods_match, forms, held, loop_jacobian, relative_error
 from tests.per_sample.zoo import CASES, bag, every_way, mlp
 
@@ -225,10 +227,8 @@ def test_dropout_in_attention_differs_by_sample():
 
 def test_many_uses_are_multiplied_out_together(monkeypatch):
     layer, x, products = nn.Linear(16, 16), torch.randn(3, 16), []
-    join = _parts.as_products
-    monkeypatch.setattr(
-        _parts, "as_products", lambda uses: products.append(len(uses)) or join(uses)
-    )
+    join = uses.as_products
+    monkeypatch.setattr(uses, "as_products", lambda uses: products.append(len(uses)) or join(uses))
 
     def fn(x):
         for _ in range(20):
@@ -305,7 +305,7 @@ def test_layers_hold_the_factors_of_their_gradients(name, layers, wrap, chunk_si
 
 
 def test_large_factors_of_a_stored_layer_are_kept_only_for_kfac(monkeypatch):
-    monkeypatch.setattr(_passes, "_SPARE_FACTOR_BYTES", 100)
+    monkeypatch.setattr(passes, "_SPARE_FACTOR_BYTES", 100)
     fn, model, batch = CASES["many_tokens"].build()
     lean = jacobian(fn, model, *batch)
     assert (matrix_of(lean).dropped, held(lean)) == ([0, 2], 4 * lean.shape.numel())

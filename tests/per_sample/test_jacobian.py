@@ -11,8 +11,9 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from fastclip import flat_grads
-from fastclip.per_sample import _blocks, _gram, _memory, _patches, cat, jacobian
+from fastclip.per_sample import cat, jacobian
 from fastclip.per_sample._jacobian import matrix_of
+from fastclip.per_sample._matrix import blocks, gram, memory, patches
 from fastclip.rat import solve
 from tests.per_sample.oracle import (
     assert_methods_match,
@@ -80,9 +81,9 @@ def test_a_table_never_costs_a_copy_a_sample(head, wrap):
     ],
 )  # fmt: skip
 def test_work_cut_into_many_pieces(name, monkeypatch):
-    for module in (_blocks, _gram):
+    for module in (blocks, gram):
         monkeypatch.setattr(module, "SCRATCH", 700)
-    monkeypatch.setattr(_patches, "_MAX_INDEX", 0)
+    monkeypatch.setattr(patches, "_MAX_INDEX", 0)
     fn, model, batch = CASES[name].build()
     batch = [torch.cat([tensor.roll(i, -1) for i in range(19)]) for tensor in batch]
     jac, dense = jacobian(fn, model, *batch), loop_jacobian(fn, model, *batch)[0]
@@ -352,7 +353,7 @@ def test_functional_and_idle_batch_norm():
 
 @both_ways
 def test_copies_that_cannot_fit_are_refused(wrap, monkeypatch):
-    monkeypatch.setattr(_memory, "available", lambda device: 10**9)
+    monkeypatch.setattr(memory, "available", lambda device: 10**9)
     model = bag(big=torch.ones(1000, 1000), layer=nn.Linear(1, 1))
     with pytest.raises(torch.OutOfMemoryError, match=r"needs 8\.0 GB \(big: 8\.0 GB.* 1\.0 GB"):
         jacobian(wrap(lambda x: (model.layer(x) * model.big).sum()), model, torch.ones(1000, 1))
@@ -360,15 +361,15 @@ def test_copies_that_cannot_fit_are_refused(wrap, monkeypatch):
 
 @both_ways
 def test_copies_that_only_fit_one_by_one_are_refused(wrap, monkeypatch):
-    monkeypatch.setattr(_memory, "_ALWAYS_FITS", 0)
-    monkeypatch.setattr(_memory, "available", lambda device: 10_000)
+    monkeypatch.setattr(memory, "_ALWAYS_FITS", 0)
+    monkeypatch.setattr(memory, "available", lambda device: 10_000)
     model = nn.Sequential(*(nn.Linear(8, 8, bias=False) for _ in range(4)))
     with pytest.raises(torch.OutOfMemoryError, match=r"needs 20\.5 kB \(0\.weight: 5\.1 kB"):
         jacobian(wrap(lambda x: model(x).sum()), model, torch.ones(10, 16, 8))
 
 
 def test_too_many_outputs_are_refused(monkeypatch):
-    monkeypatch.setattr(_memory, "available", lambda device: 10**9)
+    monkeypatch.setattr(memory, "available", lambda device: 10**9)
     model = nn.Linear(1, 5000)
     with pytest.raises(torch.OutOfMemoryError, match=r"factors of 500000 .*weight: 10\.0 GB"):
         jacobian(model, model, torch.ones(100, 1))

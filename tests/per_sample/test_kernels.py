@@ -5,7 +5,8 @@ import torch
 
 from fastclip._backends import choice
 from fastclip._native import C
-from fastclip.per_sample import _gram, jacobian
+from fastclip.per_sample import jacobian
+from fastclip.per_sample._matrix import gram
 from fastclip.rat import solve
 from tests.per_sample.oracle import dense_step, exact_dense, relative_error
 from tests.per_sample.zoo import gaussian_policy, mlp
@@ -49,10 +50,10 @@ def test_the_back_end_decides_whether_kernels_run(built_in, monkeypatch):
 
 
 def test_a_forced_gpu_back_end_keeps_the_cpu_kernels_out():
-    assert _gram.is_native((), torch.eye(2))
+    assert gram.is_native((), torch.eye(2))
     token = choice.forced.set("triton")
     try:
-        assert not _gram.is_native((), torch.eye(2))
+        assert not gram.is_native((), torch.eye(2))
     finally:
         choice.forced.reset(token)
 

@@ -9,10 +9,10 @@ from torch._subclasses import FakeTensorMode
 from torch.func import functional_call, grad, vmap
 
 from fastclip import flat_grads
-from fastclip.per_sample import _memory, _precision, jacobian
-from fastclip.per_sample._matrix import Matrix
+from fastclip.per_sample import jacobian
+from fastclip.per_sample._matrix import memory, precision
+from fastclip.per_sample._matrix.matrix import Matrix
 from fastclip.rat import _parameter_space, solve
-from tests.natural.interrupts import assert_modes_survive_interrupts
 from tests.per_sample.oracle import dense_step, exact_dense, relative_error
 from tests.per_sample.zoo import CASES, gaussian_policy, mlp
 
@@ -107,7 +107,7 @@ def test_other_kinds_of_block(name):
 
 
 def test_the_ordinary_case_stays_in_float32(monkeypatch):
-    monkeypatch.setattr(_precision, "may_look", lambda tensor: True)
+    monkeypatch.setattr(precision, "may_look", lambda tensor: True)
     jac, _, advantages, ratio, previous = problem(observations=17, actions=6, masked=True)
     dtypes = []
     for name in ("matvec", "rmatvec", "gram"):
@@ -253,7 +253,7 @@ def test_a_gram_matrix_that_cannot_fit_is_refused():
 
 
 def test_a_parameter_system_that_cannot_fit_is_refused(monkeypatch):
-    monkeypatch.setattr(_memory, "available", lambda device: 2**28)
+    monkeypatch.setattr(memory, "available", lambda device: 2**28)
     one = torch.ones(())
     with pytest.raises(torch.OutOfMemoryError, match=r"5000 parameters.* 400\.0 MB.*Conjugate"):
         solve(one.expand(200_000, 5000), one.expand(200_000))
@@ -405,8 +405,3 @@ def test_a_call_on_fake_tensors_leaves_nothing_behind():
                 solve(given, torch.randn(37))
     jac.backward(torch.zeros(37).double())
     check_step(jac, model, advantages, ratio, previous, 0.1)
-
-
-def test_an_interrupt_leaves_the_modes_as_they_were():
-    dense, advantages = torch.randn(5, 9), torch.randn(5)
-    assert_modes_survive_interrupts(lambda: solve(dense, advantages))

@@ -11,7 +11,8 @@ from torch import nn
 from torch.nn.utils import parametrizations, prune
 
 from fastclip import _torch
-from fastclip.per_sample import _state, jacobian
+from fastclip.per_sample import jacobian
+from fastclip.per_sample._capture import state
 from tests.per_sample.oracle import assert_methods_match, loop_jacobian, relative_error
 from tests.per_sample.zoo import CASES, every_way, mlp
 
@@ -126,7 +127,7 @@ def test_dropout_is_not_taken_for_such_a_tie():
 
 
 def test_state_too_large_to_put_back_gets_a_warning(monkeypatch):
-    monkeypatch.setattr(_state, "_MAX_ELEMENTS", 3)
+    monkeypatch.setattr(state, "_MAX_ELEMENTS", 3)
     model = parametrizations.spectral_norm(nn.Linear(4, 4))
     with pytest.warns(UserWarning, match="SpectralNorm.*too large to put back"):
         jacobian(model, model, torch.ones(3, 4))

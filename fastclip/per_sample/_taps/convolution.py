@@ -11,9 +11,10 @@ from collections.abc import Callable, Iterator, Sequence
 
 from torch import Tensor
 
-from fastclip.per_sample._parts import Gradients, Part, Product, factor_size
-from fastclip.per_sample._patches import Convolved, Window
-from fastclip.per_sample._tracker import Tracker, is_batched, is_dense
+from fastclip.per_sample._matrix.forms import factor_size
+from fastclip.per_sample._matrix.patches import Convolved, Window
+from fastclip.per_sample._taps.tracker import Tracker, is_batched, is_dense
+from fastclip.per_sample._taps.uses import OtherUse, ProductUse, Use
 
 _Sizes = int | Sequence[int]
 
@@ -48,9 +49,9 @@ def convolution(
     groups: int = 1,
 ) -> Tensor | None:
     """Tap ``convolve``, one of ``F.conv1d``, ``F.conv2d`` and ``F.conv3d``, or return None."""
-    known, known_bias = tracker.find(weight), tracker.find(bias)
+    ref, bias_ref = tracker.find(weight), tracker.find(bias)
     dims = weight.dim() - 2
-    if known is None or not is_dense(input) or input.numel() == 0:
+    if ref is None or not is_dense(input) or input.numel() == 0:
         return None
     if input.dim() - dims not in (1, 2) or (bias is not None and is_batched(bias)):
         return None
@@ -61,16 +62,16 @@ def convolution(
     window = _window(weight.shape[2:], stride, padding, dilation, groups)
     inputs_shape = (tracker.samples, len(x) // tracker.samples, *x.shape[1:])
     grads_shape = (*inputs_shape[:2], len(weight), result.shape[2:].numel())
-    own_bias = None if known_bias is None else known_bias.position
+    own_bias = None if bias_ref is None else bias_ref.position
     size = factor_size(grads_shape[1] * grads_shape[3], weight.shape, groups)
-    tracker.expect_factors(known.position, size, (x.numel() + result.numel()) // tracker.samples)
+    tracker.expect_factors(ref.position, size, (x.numel() + result.numel()) // tracker.samples)
 
-    def read(grad: Tensor) -> Iterator[tuple[int, Part]]:
+    def read(grad: Tensor) -> Iterator[tuple[int, Use]]:
         grads = place(grad).view(grads_shape)
         if own_bias is not None:
-            yield own_bias, Gradients(grads.sum((1, 3)), "a convolution", known.position)
+            yield own_bias, OtherUse(grads.sum((1, 3)), "a convolution", ref.position)
         factors = Convolved(grads, place(saved()).view(inputs_shape), window)
-        yield known.position, Product(factors, False, own_bias)
+        yield ref.position, ProductUse(factors, transposed=False, bias=own_bias)
 
     result = tracker.tape.tap(result, (x, bias if own_bias is None else None), read)
     return tracker.lift(result.view(*lowered.shape[: -dims - 1], *result.shape[1:]))

@@ -8,12 +8,12 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from fastclip.per_sample import _memory
-from fastclip.per_sample._blocks import Block, Factored, Lookups, Stored
-from fastclip.per_sample._matrix import LinearLayer, Matrix
-from fastclip.per_sample._parts import BIAS, MANY_USES, factor_size, worth_factoring
-from fastclip.per_sample._patches import Convolved, Factors, as_products
-from fastclip.per_sample._precision import working
+from fastclip.per_sample._matrix import memory
+from fastclip.per_sample._matrix.blocks import Block, Factored, Lookups, Stored
+from fastclip.per_sample._matrix.forms import BIAS, MANY_USES, factor_size, worth_factoring
+from fastclip.per_sample._matrix.matrix import LinearLayer, Matrix
+from fastclip.per_sample._matrix.patches import Convolved, Factors, as_products
+from fastclip.per_sample._matrix.precision import working
 
 Rows = slice | Tensor
 
@@ -85,7 +85,7 @@ class _BlockJoiner:
         held = factor_size(factors.tokens, self._shape) if factors else 0
         if stored is None and factors and not worth_factoring(held, self._shape):
             like, size = factors.tensors()[0], self._shape.numel()
-            _memory.require_stored(like.device, self._count, 0, {name: size * like.itemsize})
+            memory.require_stored(like.device, self._count, 0, {name: size * like.itemsize})
             stored = Stored(like.new_zeros(self._count, size), MANY_USES)
         if stored and block:
             values = stored.values

@@ -14,8 +14,8 @@ import torch
 from torch import Tensor
 
 from fastclip._backends.batch import widest
-from fastclip.per_sample import _precision
-from fastclip.per_sample._gram import SCRATCH, Term, add_terms, plain_term
+from fastclip.per_sample._matrix import precision
+from fastclip.per_sample._matrix.gram import SCRATCH, Term, add_terms, plain_term
 
 # Squares of a sample's uses are summed in float64 once they exceed the result this many times.
 _MAX_CANCELLATION = 8.0
@@ -151,7 +151,7 @@ class Lookups(Block):
         slots = (keys.diff(prepend=keys[:1]) != 0).cumsum(0)
         entries = values.flatten(0, -2)
         destinations = torch.empty_like(slots).scatter_(0, order, slots)
-        used = int(slots[-1]) + 1 if _precision.may_look(keys) and len(keys) else len(keys)
+        used = int(slots[-1]) + 1 if precision.may_look(keys) and len(keys) else len(keys)
         self.values = entries.new_zeros(used, entries.shape[1]).index_add_(0, destinations, entries)
         keys = keys[-1:].repeat(used).scatter_(0, slots, keys)
         self.rows, self.samples = keys // count, keys % count
@@ -163,7 +163,7 @@ class Lookups(Block):
         part, (start, stop, _) = copy.copy(self), rows.indices(self.count)
         inside = (self.samples >= start) & (self.samples < stop)
         part.count, samples = stop - start, self.samples - start
-        if _precision.may_look(inside):
+        if precision.may_look(inside):
             part.rows, part.samples = self.rows[inside], samples[inside]
             part.values = self.values[inside]
         else:
@@ -206,7 +206,7 @@ class Lookups(Block):
         """Add to ``slab``, (N, rows, columns), the entries of the rows from ``start`` on."""
         rows = self.rows - start
         inside = (rows >= 0) & (rows < slab.shape[1])
-        if _precision.may_look(rows):
+        if precision.may_look(rows):
             where, values = (self.samples[inside], rows[inside]), self.values[inside]
         else:
             where, values = (self.samples, rows * inside), self.values.where(inside[:, None], 0)
@@ -218,7 +218,7 @@ class Lookups(Block):
         values, step = self.values.to(gram.dtype), 256
         for start in range(0, len(values), step):
             first = max(0, start - self.count + 1)
-            if _precision.may_look(values):
+            if precision.may_look(values):
                 first = int(torch.searchsorted(self.rows, self.rows[start]))
             here, band = slice(start, start + step), slice(first, start + step)
             tile = values[here] @ values[band].T
@@ -311,14 +311,14 @@ class Factored(Block):
             return (left * torch.linalg.vector_norm(self.right, dim=(1, 2), dtype=dtype)).square()
         size = self.tokens * max(self.height, self.width, self.tokens)
         ranges = row_ranges(self.count, size, self.left)
-        if not _precision.may_look(self.left):  # where each range would take every lookup
+        if not precision.may_look(self.left):  # where each range would take every lookup
             ranges = ranges if self.lookups is None else [slice(None)]
         return torch.cat([self.select(rows)._careful_squares().to(dtype) for rows in ranges])
 
     def _careful_squares(self) -> Tensor:
         """The uses can cancel, and squares lose twice the digits: those are taken in float64."""
-        if _precision.may_look(self.left):
-            total, apart = self._squares(_precision.working(self.left.dtype, self.left.device))
+        if precision.may_look(self.left):
+            total, apart = self._squares(precision.working(self.left.dtype, self.left.device))
             if ((apart <= _MAX_CANCELLATION * total) & (total > 1e-15) & (total < 1e30)).all():
                 return total
         return self._squares(widest(self.left.device))[0].clamp_min(0)
@@ -376,7 +376,7 @@ class Factored(Block):
         """Whether some sample's uses nearly undo each other, as in ``f(x) - f(x + step)``."""
         if self.tokens == 1:
             return False
-        if not _precision.may_look(self.left):
+        if not precision.may_look(self.left):
             return True
         total, apart = Factored(self.left, self.right)._squares(self.left.dtype)
         return bool((apart > _MAX_CANCELLATION * total).any())

@@ -57,6 +57,9 @@ def check_call(model: nn.Module | None, args: tuple[Any, ...], kwargs: dict[str,
         return
     passed = {id(value) for value in (*args, *kwargs.values())}
     for name, module in model.named_modules() if model is not None else ():
-        if any(id(own) in passed for own in (*module.parameters(False), *module.buffers(False))):
+        if any(
+            id(own) in passed
+            for own in (*module.parameters(recurse=False), *module.buffers(recurse=False))
+        ):
             _refuse(label(name, module))
     _refuse("a call of batch_norm(training=True) in fn")

@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fastclip import _torch
-from fastclip.per_sample._tracker import Tracker, is_batched, is_dense
+from fastclip.per_sample._taps.tracker import Tracker, is_batched, is_dense
 
 
 def call_in_sight(function: Any, *args: Any, **kwargs: Any) -> Any:

@@ -4,16 +4,15 @@ from __future__ import annotations
 
 import collections
 import functools
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple, TypeGuard
 
 import torch
 from torch import Tensor, nn
 
 from fastclip import _torch
-from fastclip.per_sample._parts import Gradients, Part
-from fastclip.per_sample._problem import Problem
-from fastclip.per_sample._tape import Tape
+from fastclip.per_sample._taps.tape import Tape
+from fastclip.per_sample._taps.uses import OtherUse, Use
 
 
 class ParameterRef(NamedTuple):
@@ -47,20 +46,29 @@ class Tracker:
     over single samples there is no ``vmap``: ``lower`` and ``lift`` do nothing, and N is 1.
     """
 
-    def __init__(self, problem: Problem, samples: int, *, tap_layers: bool = True) -> None:
+    def __init__(
+        self,
+        parameters: Sequence[Tensor],
+        dtype: torch.dtype,
+        reserve: Callable[[Iterable[int]], None],
+        samples: int,
+        *,
+        tap_layers: bool = True,
+    ) -> None:
+        """``reserve`` raises unless the gradients of the parameters at some positions fit."""
         self.tape = Tape()
         self.samples = samples
         # A reader must not hold the tracker, which holds it: memory would wait for the GC.
-        self.place = functools.partial(_place, problem.device, problem.dtype)
+        self.place = functools.partial(_place, parameters[0].device, dtype)
         self.tap_layers = tap_layers  # or else every weight but a table gets a copy a sample
         self.tapped_a_layer = False
         # For each parameter, elements a sample: of its factors, and of what they are cut from.
         self.factor_sizes: dict[int, int] = collections.defaultdict(int)
         self.source_sizes: dict[int, int] = collections.defaultdict(int)
-        self._problem, self._parameters = problem, problem.parameters
+        self._parameters, self._reserve = parameters, reserve
         self._level = _torch.transform_level()
-        self._known = {  # a subclass may redefine any operation, so it is left to autograd
-            id(parameter): ParameterRef(position, False)
+        self._refs = {  # a subclass may redefine any operation, so it is left to autograd
+            id(parameter): ParameterRef(position, transposed=False)
             for position, parameter in enumerate(self._parameters)
             if type(parameter) in (nn.Parameter, Tensor)
         }
@@ -77,29 +85,29 @@ class Tracker:
 
     def find(self, value: Any) -> ParameterRef | None:
         """None for a parameter too, while ``fn`` has it frozen."""
-        known = self._known.get(id(value))
-        return known if known is not None and value.requires_grad else None
+        ref = self._refs.get(id(value))
+        return ref if ref is not None and value.requires_grad else None
 
     def find_matrix(self, value: object) -> ParameterRef | None:
-        known = self.find(value)
-        if known is None:
+        ref = self.find(value)
+        if ref is None:
             return None
-        parameter = self._parameters[known.position]
-        return known if parameter.dim() == 2 and parameter.numel() else None
+        parameter = self._parameters[ref.position]
+        return ref if parameter.dim() == 2 and parameter.numel() else None
 
     def positions(self, values: Iterable[Any]) -> list[int]:
         """The parameters among ``values``, nested lists included, frozen or not."""
         found = []
         for value in values:
-            if (known := self._known.get(id(value))) is not None:
-                found.append(known.position)
+            if (ref := self._refs.get(id(value))) is not None:
+                found.append(ref.position)
             elif isinstance(value, (list, tuple)):
                 found += self.positions(value)
         return found
 
     def add_transpose(self, view: Tensor, of: ParameterRef) -> Tensor:
         self._transposes.append(view)
-        self._known[id(view)] = ParameterRef(of.position, not of.transposed)
+        self._refs[id(view)] = ParameterRef(of.position, transposed=not of.transposed)
         return view
 
     def expose(self, tensor: Tensor) -> None:
@@ -109,15 +117,15 @@ class Tracker:
         if self.vmapped:
             raise NotImplementedError("it reads grad_fn, as a module's backward hook does")
         self.tape.untap(node)
-        if (known := self.find(tensor)) is not None:
-            self._exposed.add(known.position)
+        if (ref := self.find(tensor)) is not None:
+            self._exposed.add(ref.position)
 
     def hooked(self) -> set[int]:
         """The parameters whose gradients may meet a hook after they have passed the taps."""
         return self._exposed | {
-            known.position
+            ref.position
             for tensor in (*self._parameters, *self._transposes)
-            if _torch.gradient_hooks(tensor) and (known := self.find(tensor)) is not None
+            if _torch.gradient_hooks(tensor) and (ref := self.find(tensor)) is not None
         }
 
     def lower(self, tensor: Tensor, use: str) -> Tensor:
@@ -152,22 +160,22 @@ class Tracker:
         """``value``, with each parameter in it replaced by a view that vmap takes as per-sample."""
         if self._level is None or not torch.is_grad_enabled():
             return value
-        if (known := self.find(value)) is None:
+        if (ref := self.find(value)) is None:
             if type(value) in (list, tuple):
                 return type(value)(self.swap(item, use) for item in value)
             return value
-        if known.position not in self._copies:
-            self._copies[known.position] = self._copy(known.position, use)
-        copy = self._copies[known.position]
-        return copy.T if known.transposed else copy
+        if ref.position not in self._copies:
+            self._copies[ref.position] = self._copy(ref.position, use)
+        copy = self._copies[ref.position]
+        return copy.T if ref.transposed else copy
 
     def _copy(self, position: int, use: str) -> Tensor:
-        self._problem.reserve([position])
+        self._reserve([position])
         parameter, place = self._parameters[position], self.place
 
-        def read(grad: Tensor) -> Iterator[tuple[int, Part]]:
+        def read(grad: Tensor) -> Iterator[tuple[int, Use]]:
             values = place(grad).view(len(grad), parameter.numel())
-            yield position, Gradients(values, f"used by {use}")
+            yield position, OtherUse(values, f"used by {use}")
 
         with _torch.outside_transforms():  # or one that fn has started would claim the copies
             copies = parameter.expand(self.samples, *parameter.shape)

@@ -8,9 +8,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fastclip.per_sample._blocks import row_ranges
-from fastclip.per_sample._parts import Gradients, Part
-from fastclip.per_sample._tracker import Tracker, is_dense
+from fastclip.per_sample._matrix.blocks import row_ranges
+from fastclip.per_sample._taps.tracker import Tracker, is_dense
+from fastclip.per_sample._taps.uses import OtherUse, Use
 
 
 def _tap(
@@ -23,24 +23,24 @@ def _tap(
     inner: int,
 ) -> Tensor | None:
     """``inner`` counts the consecutive elements of the input that share one of the weight."""
-    known, known_bias = tracker.find(weight), tracker.find(bias)
-    if not tracker.vmapped or weight is None or known is None or known.transposed:
+    ref, bias_ref = tracker.find(weight), tracker.find(bias)
+    if not tracker.vmapped or weight is None or ref is None or ref.transposed:
         return None
-    if bias is not None and (known_bias is None or known_bias.transposed):
+    if bias is not None and (bias_ref is None or bias_ref.transposed):
         return None
     x = tracker.lower(input, name)
     result = normalise(x, weight, bias)
     saved, place = tracker.save(x, x.dtype), tracker.place
 
-    def read(grad: Tensor) -> Iterator[tuple[int, Part]]:
+    def read(grad: Tensor) -> Iterator[tuple[int, Use]]:
         grads = place(grad).view(len(grad), -1, weight.numel(), inner)
         values = grads.new_empty(len(grad), weight.numel())
         for rows in row_ranges(len(grad), grads[0].numel(), grads):
             normalised = normalise(place(saved()[rows]), None, None).view_as(grads[rows])
             values[rows] = normalised.mul_(grads[rows]).sum((1, 3))
-        yield known.position, Gradients(values, f"used by {name}")
-        if known_bias is not None:
-            yield known_bias.position, Gradients(grads.sum((1, 3)), f"used by {name}")
+        yield ref.position, OtherUse(values, f"used by {name}")
+        if bias_ref is not None:
+            yield bias_ref.position, OtherUse(grads.sum((1, 3)), f"used by {name}")
 
     return tracker.lift(tracker.tape.tap(result, (x,), read))
 

@@ -9,15 +9,16 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fastclip.per_sample._blocks import Stored
-from fastclip.per_sample._matrix import LinearLayer, Matrix, factors_wanted
-from fastclip.per_sample._parts import Gradients, ParameterSum, Part, worth_factoring
-from fastclip.per_sample._patches import Factors
-from fastclip.per_sample._precision import plain_algebra
-from fastclip.per_sample._problem import Problem, Samples
-from fastclip.per_sample._recorder import Recorder
-from fastclip.per_sample._state import ModelState
-from fastclip.per_sample._tracker import Tracker
+from fastclip.per_sample._capture.problem import Problem, Samples
+from fastclip.per_sample._capture.recorder import Recorder
+from fastclip.per_sample._capture.state import ModelState
+from fastclip.per_sample._matrix.blocks import Stored
+from fastclip.per_sample._matrix.forms import worth_factoring
+from fastclip.per_sample._matrix.matrix import LinearLayer, Matrix, factors_wanted
+from fastclip.per_sample._matrix.patches import Factors
+from fastclip.per_sample._matrix.precision import without_autocast
+from fastclip.per_sample._taps.tracker import Tracker
+from fastclip.per_sample._taps.uses import OtherUse, ParameterSum, Use
 from fastclip.per_sample._trees import map_tensors, named_tensors, with_tensors
 
 # Stored layers keep their factors too if all take no more, for a K-FAC that is made afterwards.
@@ -57,7 +58,7 @@ class Pass:
         problem, aux_tree = self._problem, []
 
         def run(*tensors: Tensor) -> list[Tensor]:
-            tracker = Tracker(problem, count, tap_layers=tap_layers)
+            tracker = self._new_tracker(count, tap_layers=tap_layers)
             output, aux = self._call(tracker, with_tensors(problem.batch, tensors))
             if self._recorder.failure is not None:  # one sample might not have taken that branch
                 raise NotImplementedError(f"it caught an error: {self._recorder.failure}")
@@ -66,7 +67,7 @@ class Pass:
 
         batch = problem.arguments(lambda tensor: tensor[samples].unsqueeze(1))
         # A fused TorchScript kernel cannot take vmap's tensors.
-        with torch.jit.optimized_execution(False):  # type: ignore[attr-defined]
+        with torch.jit.optimized_execution(should_optimize=False):  # type: ignore[attr-defined]
             tensors = [tensor for _, tensor in named_tensors(batch, "batch")]
             self.output, *aux = torch.vmap(run, randomness="different")(*tensors)
         self._survey(with_tensors(aux_tree[0], aux))
@@ -79,11 +80,17 @@ class Pass:
         return self
 
     def run_alone(self, sample: tuple[Any, ...]) -> Pass:
-        output, aux = self._call(Tracker(self._problem, 1), sample)
+        output, aux = self._call(self._new_tracker(1), sample)
         self.output = output.unsqueeze(0)
         self._survey(map_tensors(lambda tensor: tensor.unsqueeze(0), aux))
         self._direct = sorted({*self._direct, *self._hooked})
         return self
+
+    def _new_tracker(self, samples: int, *, tap_layers: bool = True) -> Tracker:
+        problem = self._problem
+        return Tracker(
+            problem.parameters, problem.dtype, problem.reserve, samples, tap_layers=tap_layers
+        )
 
     def _call(self, tracker: Tracker, sample: tuple[Any, ...]) -> tuple[Tensor, Any]:
         self._tracker, self._recorder = tracker, Recorder(self._problem.module, tracker)
@@ -130,7 +137,7 @@ class Pass:
             dropped = {at for at in stored if not factors_wanted(problem.parameters[at])}
         for k in range(outputs):
             sums = self._backward(self.output[:, k].sum(), dropped, last=k == outputs - 1)
-            with plain_algebra(problem.device):
+            with without_autocast(problem.device):
                 matrix = self._matrix(sums)
             yield matrix
 
@@ -138,14 +145,14 @@ class Pass:
         problem, tracker = self._problem, self._tracker
         sums: dict[int, ParameterSum] = {}
 
-        def add(position: int, part: Part) -> None:
+        def add(position: int, part: Use) -> None:
             if position not in sums:
                 shape, keep = problem.parameters[position].shape, position not in dropped
                 sums[position] = ParameterSum(shape, tracker.samples, keep_factors=keep)
-            with plain_algebra(problem.device):
+            with without_autocast(problem.device):
                 sums[position].add(part)
 
-        def take(position: int, part: Part) -> None:
+        def take(position: int, part: Use) -> None:
             # Backward skips a parameter that is left frozen, and a direct gradient has every use.
             if problem.parameters[position].requires_grad and position not in direct:
                 add(position, part)
@@ -172,7 +179,7 @@ class Pass:
                     "hooked" if at in self._hooked else "not seen in a linear or embedding layer"
                 )
                 values = tracker.place(grad.to_dense()).view(1, -1)
-                add(at, Gradients(values, reason, sparse=grad.is_sparse))
+                add(at, OtherUse(values, reason, sparse=grad.is_sparse))
         return sums
 
     def _matrix(self, sums: dict[int, ParameterSum]) -> Matrix:

@@ -13,7 +13,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fastclip.per_sample._attention import call_in_sight
+from fastclip.per_sample._rewrites.attention import call_in_sight
 
 
 def _select_scatter(input: Tensor, src: Tensor, dim: int, index: int) -> Tensor:

@@ -10,8 +10,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fastclip import _torch
-from fastclip.per_sample._parts import Lookup, Part, by_token
-from fastclip.per_sample._tracker import Tracker, is_dense
+from fastclip.per_sample._taps.tracker import Tracker, is_dense
+from fastclip.per_sample._taps.uses import TableUse, Use, by_token
 
 
 def embedding(
@@ -26,9 +26,9 @@ def embedding(
 ) -> Tensor | None:
     if max_norm is not None and tracker.vmapped:  # each sample would see the others' rows rescaled
         raise NotImplementedError("an embedding with max_norm rewrites its table")
-    known = tracker.find_matrix(weight)
+    ref = tracker.find_matrix(weight)
     nested = tracker.inside_another_transform()
-    if known is None or known.transposed or input.numel() == 0 or nested:
+    if ref is None or ref.transposed or input.numel() == 0 or nested:
         if padding_idx is None or not tracker.vmapped:
             return None
         # vmap stacks per-sample tables, and would apply padding_idx to the first one alone.
@@ -40,9 +40,9 @@ def embedding(
     rows = index.reshape(tracker.samples, -1).to(torch.int64, copy=True).contiguous()
     place = tracker.place
     if not sparse:
-        tracker.expect_factors(known.position, result.numel() // len(rows))
+        tracker.expect_factors(ref.position, result.numel() // len(rows))
 
-    def read(grad: Tensor) -> Iterator[tuple[int, Part]]:
+    def read(grad: Tensor) -> Iterator[tuple[int, Use]]:
         values = by_token(grad, len(rows), weight.shape[1])
         values = values.to(torch.promote_types(values.dtype, torch.float32))
         if padding_idx is not None:
@@ -51,7 +51,7 @@ def embedding(
             ordered = rows.sort().values
             first = torch.searchsorted(ordered, rows)
             values = values / (torch.searchsorted(ordered, rows, right=True) - first).unsqueeze(2)
-        yield known.position, Lookup(place(rows), place(values), sparse)
+        yield ref.position, TableUse(place(rows), place(values), sparse)
 
     return tracker.lift(tracker.tape.tap(result, (), read))
 
@@ -70,8 +70,7 @@ def raw_embedding(
 
 def _may_become_embedding(tracker: Tracker, table: Tensor) -> bool:
     """Checkpointing runs the original operation again, and must find the same tensors saved."""
-    hooked = _torch.saved_tensor_hooks(False) is not None
-    return tracker.find_matrix(table) is not None and not hooked
+    return tracker.find_matrix(table) is not None and not _torch.has_saved_tensor_hooks()
 
 
 def _takes_all(index: object) -> bool:

@@ -12,19 +12,12 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from fastclip import _torch
-from fastclip.per_sample import (
-    _attention,
-    _batch_norm,
-    _derivatives,
-    _embedding,
-    _linear,
-    _misbatched,
-    _norms,
-    _recurrent,
-)
-from fastclip.per_sample._branches import Branches
-from fastclip.per_sample._convolution import convolution
-from fastclip.per_sample._tracker import Tracker, unwrapped
+from fastclip.per_sample._capture import batch_norm
+from fastclip.per_sample._rewrites import attention, derivatives, misbatched, recurrent
+from fastclip.per_sample._rewrites.branches import Branches
+from fastclip.per_sample._taps import embedding, linear, norms
+from fastclip.per_sample._taps.convolution import convolution
+from fastclip.per_sample._taps.tracker import Tracker, unwrapped
 
 _Function = Callable[..., Any]
 _Arguments = tuple[Any, ...]
@@ -50,34 +43,34 @@ _GET_DATA, _SET_DATA = (getattr(Tensor.data, name) for name in ("__get__", "__se
 _Handlers = dict[Any, Callable[..., Any]]
 # Each handler returns None for a call that it does not cover.
 _LAYER_TAPS: _Handlers = {
-    F.linear: _linear.linear,
-    **dict.fromkeys((torch.matmul, Tensor.matmul, Tensor.__matmul__), _linear.matmul),
-    **dict.fromkeys((torch.mm, Tensor.mm), _linear.matmul),
-    **dict.fromkeys((torch.addmm, Tensor.addmm), _linear.addmm),
+    F.linear: linear.linear,
+    **dict.fromkeys((torch.matmul, Tensor.matmul, Tensor.__matmul__), linear.matmul),
+    **dict.fromkeys((torch.mm, Tensor.mm), linear.matmul),
+    **dict.fromkeys((torch.addmm, Tensor.addmm), linear.addmm),
     **{f: functools.partial(convolution, f) for f in (F.conv1d, F.conv2d, F.conv3d)},
-    F.layer_norm: _norms.layer_norm,
-    F.group_norm: _norms.group_norm,
+    F.layer_norm: norms.layer_norm,
+    F.group_norm: norms.group_norm,
 }
 _TABLE_TAPS: _Handlers = {
-    F.embedding_bag: _embedding.embedding_bag,
-    Tensor.__getitem__: _embedding.getitem,
-    **dict.fromkeys((torch.index_select, Tensor.index_select), _embedding.index_select),
+    F.embedding_bag: embedding.embedding_bag,
+    Tensor.__getitem__: embedding.getitem,
+    **dict.fromkeys((torch.index_select, Tensor.index_select), embedding.index_select),
 }
 # A computed table needs care too, so these are tapped with or without a parameter.
-_LOOKUPS: _Handlers = {F.embedding: _embedding.embedding, torch.embedding: _embedding.raw_embedding}
+_LOOKUPS: _Handlers = {F.embedding: embedding.embedding, torch.embedding: embedding.raw_embedding}
 # vmap lacks a good rule for these. They are spelled with other operations, which are recorded.
 _REWRITES: _Handlers = {
-    **_recurrent.REWRITES,
-    **_misbatched.REWRITES,
-    F.multi_head_attention_forward: _attention.multi_head_attention,
-    _torch.weight_norm: _norms.weight_norm,
+    **recurrent.REWRITES,
+    **misbatched.REWRITES,
+    F.multi_head_attention_forward: attention.multi_head_attention,
+    _torch.weight_norm: norms.weight_norm,
 }
 # These run beneath vmap, on all the samples at once.
 _LOWERED: _Handlers = {
-    F.scaled_dot_product_attention: _attention.scaled_dot_product_attention,
-    torch.autograd.grad: _derivatives.grad,
-    Tensor.requires_grad_: _derivatives.requires_grad,
-    Tensor.requires_grad.__set__: _derivatives.requires_grad,  # type: ignore[attr-defined]
+    F.scaled_dot_product_attention: attention.scaled_dot_product_attention,
+    torch.autograd.grad: derivatives.grad,
+    Tensor.requires_grad_: derivatives.requires_grad,
+    Tensor.requires_grad.__set__: derivatives.requires_grad,  # type: ignore[attr-defined]
 }
 
 
@@ -156,7 +149,7 @@ class Recorder(TorchFunctionMode):
             if func == _SET_DATA and tracker.vmapped:  # the views that vmap holds would not follow
                 raise NotImplementedError("it assigns to .data")
         elif func is F.batch_norm or func is torch.batch_norm:
-            _batch_norm.check_call(self._model, args, kwargs)
+            batch_norm.check_call(self._model, args, kwargs)
         positions = tracker.positions((*args, *kwargs.values()) if kwargs else args)
         if not torch.is_grad_enabled():
             self.used_without_grad.update(positions)
@@ -193,7 +186,7 @@ class Recorder(TorchFunctionMode):
                 return rewrite(*args, **kwargs)
         if not tracker.vmapped:
             return None
-        _misbatched.refuse(name, args, kwargs)
+        misbatched.refuse(name, args, kwargs)
         if tracker.inside_another_transform():
             return None
         if func in _LOWERED:

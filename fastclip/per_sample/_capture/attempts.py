@@ -12,17 +12,18 @@ import torch
 from torch import Tensor
 
 from fastclip import _torch
-from fastclip.per_sample import _batch_norm
-from fastclip.per_sample._branches import SamplesDisagree
-from fastclip.per_sample._derivatives import DerivativeTaken
-from fastclip.per_sample._eager import in_compiled_code, run_compiled_code_eagerly
+from fastclip._torch import in_compiled_code
+from fastclip.per_sample._capture import batch_norm
+from fastclip.per_sample._capture.eager import run_compiled_code_eagerly
+from fastclip.per_sample._capture.passes import Pass, matrix_without_rows
+from fastclip.per_sample._capture.problem import Model, Problem, Samples
+from fastclip.per_sample._capture.recorder import summarize
+from fastclip.per_sample._capture.state import ModelState
 from fastclip.per_sample._jacobian import Jacobian
-from fastclip.per_sample._join import Joiner
-from fastclip.per_sample._passes import Pass, matrix_without_rows
-from fastclip.per_sample._precision import plain_algebra
-from fastclip.per_sample._problem import Model, Problem, Samples
-from fastclip.per_sample._recorder import summarize
-from fastclip.per_sample._state import ModelState
+from fastclip.per_sample._matrix.join import Joiner
+from fastclip.per_sample._matrix.precision import without_autocast
+from fastclip.per_sample._rewrites.branches import SamplesDisagree
+from fastclip.per_sample._rewrites.derivatives import DerivativeTaken
 from fastclip.per_sample._trees import map_tensors, named_tensors
 
 # From what stopped vmap, to a way of writing fn that it can run.
@@ -88,7 +89,7 @@ def jacobian(
         eager = torch.compiler.disable(jacobian)
         return cast(Jacobian, eager(fn, model, *batch, has_aux=has_aux, chunk_size=chunk_size))
     capture = _Capture(Problem(fn, model, batch, has_aux=has_aux, chunk_size=chunk_size))
-    with torch.inference_mode(False), torch.enable_grad(), run_compiled_code_eagerly():
+    with torch.inference_mode(mode=False), torch.enable_grad(), run_compiled_code_eagerly():
         jac = capture.run()
     for message in capture.warnings:
         warnings.warn(message, stacklevel=2)
@@ -129,12 +130,12 @@ class _Results:
                 rows: Samples = slice(samples.start * outputs + k, samples.stop * outputs, outputs)
             else:
                 rows = samples * outputs + k
-            with plain_algebra(problem.device):
+            with without_autocast(problem.device):
                 self._joiner.add(matrix, rows)
 
     def finish(self) -> Jacobian:
         assert self._joiner is not None
-        with plain_algebra(self._problem.device):
+        with without_autocast(self._problem.device):
             matrix = self._joiner.finish()
         if not any(matrix.blocks):
             raise ValueError(
@@ -155,7 +156,7 @@ class _Capture:
 
     def run(self) -> Jacobian:
         problem = self._problem
-        with _batch_norm.guard(problem.module), self._state.watching(problem.module):
+        with batch_norm.guard(problem.module), self._state.watching(problem.module):
             try:
                 if not problem.samples:
                     return self._empty()

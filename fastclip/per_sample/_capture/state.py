@@ -13,9 +13,9 @@ import torch
 from torch import Tensor, nn
 
 from fastclip import _torch
-from fastclip.per_sample import _precision
-from fastclip.per_sample._batch_norm import label
-from fastclip.per_sample._tracker import is_batched, is_dense
+from fastclip.per_sample._capture.batch_norm import label
+from fastclip.per_sample._matrix import precision
+from fastclip.per_sample._taps.tracker import is_batched, is_dense
 
 # Larger things are data, such as a frozen table or a vocabulary, and too costly to copy each time.
 _MAX_ELEMENTS = 2**18
@@ -70,7 +70,7 @@ class _SavedTensor:
             return False
         if tensor.data_ptr() != self.memory.data_ptr() or tensor.shape != self.memory.shape:
             return True
-        if values is None or not (compare or _precision.may_look(tensor)):
+        if values is None or not (compare or precision.may_look(tensor)):
             return False
         return not torch.equal(tensor, values) and not bool(
             ((tensor == values) | (tensor.isnan() & values.isnan())).all()

@@ -9,17 +9,10 @@ from collections.abc import Iterator
 
 import torch
 
-from fastclip import _torch
-
 # The stance is the whole process's: the first thread in sets it, and the last one out resets it.
 _lock = threading.Lock()
 _stance = contextlib.ExitStack()
 _holders = 0
-
-
-def in_compiled_code() -> bool:
-    """Whether Dynamo is tracing the caller, or has given up on it and would trace its callees."""
-    return torch.compiler.is_dynamo_compiling() or bool(_torch.compile_callback())
 
 
 @contextlib.contextmanager

@@ -10,11 +10,11 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from fastclip.per_sample import _memory
-from fastclip.per_sample._blocks import Block, Factored, row_ranges
-from fastclip.per_sample._gram import Gram, Term, add_terms, plain_term
-from fastclip.per_sample._patches import Factors, joined_sides
-from fastclip.per_sample._precision import working
+from fastclip.per_sample._matrix import memory
+from fastclip.per_sample._matrix.blocks import Block, Factored, row_ranges
+from fastclip.per_sample._matrix.gram import Gram, Term, add_terms, plain_term
+from fastclip.per_sample._matrix.patches import Factors, joined_sides
+from fastclip.per_sample._matrix.precision import working
 
 # Each live K-FAC estimate, with the parameters whose layers it will read.
 factor_readers: weakref.WeakKeyDictionary[object, Sequence[Tensor]] = weakref.WeakKeyDictionary()
@@ -52,7 +52,10 @@ class LinearLayer(NamedTuple):
 
 @dataclasses.dataclass(eq=False, repr=False)
 class Matrix:
-    """H. Its methods check nothing, expect ``plain_algebra``, and use their argument's dtype."""
+    """H. Its methods check nothing, and use their argument's dtype.
+
+    Call them under ``without_autocast``, on detached tensors.
+    """
 
     samples: int
     rows: int  # a multiple of the samples, with each sample's together
@@ -108,7 +111,7 @@ class Matrix:
     def dense(self, dtype: torch.dtype, rows: slice | None = None) -> Tensor:
         """H itself, or a range of its rows that starts and stops between samples."""
         count = self.rows if rows is None else len(range(self.rows)[rows])
-        _memory.require(
+        memory.require(
             self.device,
             f"the dense {count} x {self.size} Jacobian",
             {n: count * s * dtype.itemsize for n, s in zip(self.names, self.sizes, strict=True)},
@@ -122,7 +125,7 @@ class Matrix:
 
     def gram(self, dtype: torch.dtype) -> Gram:
         rows = self.rows
-        _memory.require(
+        memory.require(
             self.device,
             f"the Gram matrix of {rows} samples, with room to factorise it,",
             {f"two {rows} x {rows} matrices": 2 * rows**2 * dtype.itemsize},

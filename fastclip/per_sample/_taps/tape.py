@@ -14,9 +14,9 @@ from torch.autograd.function import BackwardCFunction
 from torch.autograd.graph import GradientEdge, Node, get_gradient_edge
 
 from fastclip import _torch
-from fastclip.per_sample._parts import Part
+from fastclip.per_sample._taps.uses import Use
 
-Reader = Callable[[Tensor], Iterable[tuple[int, Part]]]
+Reader = Callable[[Tensor], Iterable[tuple[int, Use]]]
 
 
 class _Tap(NamedTuple):
@@ -102,7 +102,7 @@ class Tape:
         self,
         result: Tensor,
         survey: Survey,
-        take: Callable[[int, Part], None],
+        take: Callable[[int, Use], None],
         leaves: Sequence[Tensor] = (),
         *,
         retain_graph: bool,

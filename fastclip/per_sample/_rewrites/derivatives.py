@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from fastclip import _torch
-from fastclip.per_sample._tracker import Tracker, is_batched, unwrapped
+from fastclip.per_sample._taps.tracker import Tracker, is_batched, unwrapped
 
 
 class DerivativeTaken(BaseException):

@@ -2,18 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from fastclip.per_sample._blocks import Block, Factored, Lookups, Stored, row_ranges
-from fastclip.per_sample._patches import Convolved, Factors, as_products
-from fastclip.per_sample._precision import working
+from fastclip.per_sample._matrix.blocks import Block, Factored, Lookups, Stored, row_ranges
+from fastclip.per_sample._matrix.forms import BIAS, MANY_USES, factor_size, worth_factoring
+from fastclip.per_sample._matrix.patches import Convolved, Factors, as_products
+from fastclip.per_sample._matrix.precision import working
 
 
-class Product(NamedTuple):
+class ProductUse(NamedTuple):
     """A use in a matrix product or a convolution."""
 
     factors: Factors
@@ -21,7 +21,7 @@ class Product(NamedTuple):
     bias: int | None  # the position of the parameter that the layer added
 
 
-class Lookup(NamedTuple):
+class TableUse(NamedTuple):
     """A use as a table: sample i's gradient of row ``rows[i, t]`` is ``values[i, t]``."""
 
     rows: Tensor  # (N, T)
@@ -29,7 +29,7 @@ class Lookup(NamedTuple):
     sparse: bool
 
 
-class Gradients(NamedTuple):
+class OtherUse(NamedTuple):
     """Any other use, as each sample's gradient."""
 
     values: Tensor  # (N, size)
@@ -38,28 +38,12 @@ class Gradients(NamedTuple):
     sparse: bool = False
 
 
-Part = Product | Lookup | Gradients
-
-BIAS = "factored: bias"
-MANY_USES = "stored: used too often a sample for factors to be smaller"
+Use = ProductUse | TableUse | OtherUse
 
 
 def by_token(tensor: Tensor, samples: int, width: int) -> Tensor:
     """``tensor`` as (N, T, width)."""
     return tensor.reshape(samples, -1, width)
-
-
-def worth_factoring(held: int, shape: Sequence[int]) -> bool:
-    """Whether factors of ``held`` elements a sample should stand for a weight of ``shape``."""
-    size = torch.Size(shape).numel()
-    # One outer product is always kept, since it has the fastest Gram matrix.
-    return held < size or held == shape[0] + size // shape[0]
-
-
-def factor_size(tokens: int, shape: Sequence[int], groups: int = 1) -> int:
-    """Elements a sample, with patches cut. Groups have no factored algebra, so they never fit."""
-    size = torch.Size(shape).numel()
-    return tokens * (shape[0] + size // shape[0]) if groups == 1 else 2 * size + 2
 
 
 class ParameterSum:
@@ -72,7 +56,7 @@ class ParameterSum:
     def __init__(self, shape: torch.Size, samples: int, *, keep_factors: bool) -> None:
         self._shape, self._samples = shape, samples
         self._products: list[Factors] = []
-        self._lookups: list[Lookup] = []
+        self._lookups: list[TableUse] = []
         self._held = 0
         self._stored: Tensor | None = None
         self._owned = False  # whether _stored may be written: a bias's is its weight's factor
@@ -84,15 +68,15 @@ class ParameterSum:
         self.biases: set[int | None] = set()  # what this weight's layers added
         self.weights: set[int | None] = set()  # the layers that added this bias
 
-    def add(self, part: Part) -> None:
-        self.only_products &= isinstance(part, Product)
-        self.sparse &= not isinstance(part, Product) and part.sparse
-        self.weights.add(part.weight if isinstance(part, Gradients) else None)
-        if isinstance(part, Gradients):
+    def add(self, part: Use) -> None:
+        self.only_products &= isinstance(part, ProductUse)
+        self.sparse &= not isinstance(part, ProductUse) and part.sparse
+        self.weights.add(part.weight if isinstance(part, OtherUse) else None)
+        if isinstance(part, OtherUse):
             if part.weight is None or self._form == MANY_USES:
                 self._form = f"stored: {part.reason}"
             self._store(part.values, owned=False)
-        elif isinstance(part, Lookup):
+        elif isinstance(part, TableUse):
             self._lookups.append(part)
             self._held += part.values[0].numel()
         else:

@@ -11,8 +11,8 @@ from torch import Tensor, nn
 from fastclip import _torch
 from fastclip._arguments import as_count
 from fastclip._clip.flat import refuse_dtensor
-from fastclip.per_sample import _memory
-from fastclip.per_sample._tape import Tape
+from fastclip.per_sample._matrix import memory
+from fastclip.per_sample._taps.tape import Tape
 from fastclip.per_sample._trees import map_tensors, named_tensors
 
 Model = nn.Module | Iterable[Tensor] | Iterable[tuple[str, Tensor]]
@@ -161,7 +161,7 @@ class Problem:
             for at in sorted(self._reserved)
         }
         in_flight = min(self.chunk_size or self.samples, self.samples)
-        _memory.require_stored(self.device, self.samples * self._outputs, in_flight, needs)
+        memory.require_stored(self.device, self.samples * self._outputs, in_flight, needs)
 
     def reserve_outputs(self, outputs: int, factor_sizes: Mapping[int, int]) -> None:
         """Refuse now if ``outputs`` rows a sample cannot be held, with factors of these sizes."""
@@ -170,7 +170,7 @@ class Problem:
         self.reserve(stored)
         needs = {self.names[at]: rows * n * self.dtype.itemsize for at, n in factor_sizes.items()}
         job = f"keeping the factors of {rows} per-sample gradients"
-        _memory.require(self.device, job, needs, "use fewer samples or outputs")
+        memory.require(self.device, job, needs, "use fewer samples or outputs")
 
     def start_over(self) -> None:
         """Forget a pass that was cut short, perhaps while ``fn`` had some parameters frozen."""

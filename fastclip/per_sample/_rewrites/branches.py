@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fastclip.per_sample._tracker import Tracker, is_batched
+from fastclip.per_sample._taps.tracker import Tracker, is_batched
 
 _RANDOM = re.compile(
     "rand|dropout|attention|bernoulli|binomial|multinomial|normal(_?$)|uniform|exponential|"

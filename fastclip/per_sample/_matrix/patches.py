@@ -11,8 +11,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fastclip.per_sample._blocks import Block, Factored, row_ranges, where_weighted
-from fastclip.per_sample._gram import SCRATCH
+from fastclip.per_sample._matrix.blocks import Block, Factored, row_ranges, where_weighted
+from fastclip.per_sample._matrix.gram import SCRATCH
 
 # Small images have no long runs to copy, and on the CPU an index gathers them three times faster.
 _MAX_INDEX = 2**16

@@ -8,10 +8,10 @@ import torch
 from torch import Tensor
 
 from fastclip._backends.batch import widest
-from fastclip.per_sample import _memory, _precision
-from fastclip.per_sample._blocks import Block, Factored, Lookups, Stored, row_ranges
-from fastclip.per_sample._matrix import Matrix
-from fastclip.per_sample._patches import Convolved, as_products
+from fastclip.per_sample._matrix import memory, precision
+from fastclip.per_sample._matrix.blocks import Block, Factored, Lookups, Stored, row_ranges
+from fastclip.per_sample._matrix.matrix import Matrix
+from fastclip.per_sample._matrix.patches import Convolved, as_products
 
 _Summand = Stored | Factored | Lookups
 
@@ -19,7 +19,7 @@ _Summand = Stored | Factored | Lookups
 def cross_gram(first: Matrix, second: Matrix) -> Tensor:
     """``first @ second.T``."""
     dtype = first.working()
-    _memory.require(
+    memory.require(
         first.device,
         f"the Gram matrix of {first.rows} x {second.rows} samples",
         {"the result": first.rows * second.rows * dtype.itemsize},
@@ -79,7 +79,7 @@ def _add_lookups(gram: Tensor, a: Lookups, b: Lookups) -> None:
     for start in range(0, len(a.rows), 256):
         here, band = slice(start, start + 256), slice(None)
         rows = a.rows[here]
-        if _precision.may_look(rows):
+        if precision.may_look(rows):
             ends = torch.searchsorted(b.rows, torch.stack([rows[0], rows[-1] + 1]))
             band = slice(*ends.tolist())
         tile = a.values[here].to(gram.dtype) @ b.values[band].to(gram.dtype).T

@@ -1,0 +1,1 @@
+"""Running ``fn``, and gathering what the taps read into a Jacobian."""
