@@ -1,6 +1,5 @@
 """The statistics of whole gradients, from those of each rank's shards."""
 
-import json
 from math import inf, nan
 from typing import Any, NamedTuple
 
@@ -11,7 +10,7 @@ from torch.distributed.tensor import DTensor
 
 from fastclip._backends.batch import Usage, to_device, widest, working_dtype
 from fastclip._backends.reference import norm_dtype
-from fastclip._distributed.exchange import CONFLICT, check_disjoint, device_of, gather, needs_world
+from fastclip._distributed.exchange import CONFLICT, check_disjoint, device_of, needs_world
 from fastclip._distributed.layouts import sharded_dims
 from fastclip._distributed.pending import summed
 from fastclip._lists.local import make_batch
@@ -137,21 +136,14 @@ def _of_whole_tensors(
     return Measured([names[i] for i in kept], rows, sizes, dtype)
 
 
-def _from_every_rank(value: Any, group: dist.ProcessGroup, device: torch.device) -> list[Any]:
-    """torch's all_gather_object, but on the gradients' GPU, which need not be the current one."""
-    text = bytearray(json.dumps(value).encode())
-    device = device_of(group, device)
-    length = torch.full((1,), len(text), device=device)
-    longest = int(gather(length, group).max())
-    own = to_device(torch.frombuffer(text.ljust(longest), dtype=torch.uint8), device)
-    return [json.loads(bytes(each)) for each in gather(own, group).view(-1, longest).tolist()]
-
-
 def _of_all_stages(
     own: Measured | None, group: dist.ProcessGroup, device: torch.device
 ) -> Measured | None:
     plain = own and (own.names, own.rows.tolist(), own.sizes, own.dtype == torch.float64)
-    stages = _from_every_rank(plain, group, device)
+    stages: list[Any] = [None] * group.size()
+    # NCCL sends objects from the current GPU, which need not be that of the gradients.
+    with torch.accelerator.device_index(device_of(group, device).index):
+        dist.all_gather_object(stages, plain, group)
     if None in stages:
         return None
     names, rows, sizes = ([x for stage in stages for x in stage[field]] for field in range(3))
