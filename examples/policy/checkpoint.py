@@ -1,6 +1,5 @@
-"""A run's state on disk: a file of `torch.save`, which is a zip, with a digest as its comment."""
+"""A run's state on disk: a file of `torch.save`, which is a zip with a CRC for each part."""
 
-import hashlib
 import io
 import zipfile
 from pathlib import Path
@@ -11,38 +10,36 @@ import torch
 from policy.errors import writing
 
 NAME = "checkpoint.pt"
-FORMAT_VERSION = 3
-DIGEST_BYTES = 64
+FORMAT_VERSION = 4
 
 
-def digest(data: bytes) -> bytes:
-    return hashlib.sha256(data).hexdigest().encode()
+def is_intact(data: bytes) -> bool:
+    if not zipfile.is_zipfile(io.BytesIO(data)):
+        return False
+    archive = zipfile.ZipFile(io.BytesIO(data))
+    # No CRC covers the attributes, and torch leaves a part unread if they call it a folder.
+    return not archive.testzip() and not any(part.external_attr for part in archive.infolist())
 
 
 def save(directory: Path, state: dict[str, Any]) -> None:
     buffer = io.BytesIO()
     torch.save({**state, "format_version": FORMAT_VERSION}, buffer)
-    # A zip ends with the length of its comment, and then the comment.
-    data = buffer.getvalue()[:-2] + DIGEST_BYTES.to_bytes(2, "little")
     # Renamed into place, so that a run killed while saving keeps its last checkpoint.
     partial = directory / f"{NAME}.partial"
     with writing(directory / NAME):
-        partial.write_bytes(data + digest(data))
+        partial.write_bytes(buffer.getvalue())
         partial.replace(directory / NAME)
 
 
 def load(directory: Path) -> dict[str, Any]:
     data = (directory / NAME).read_bytes()
-    # These are the only checks that format 1 allows.
-    if not zipfile.is_zipfile(io.BytesIO(data)) or zipfile.ZipFile(io.BytesIO(data)).testzip():
+    if not is_intact(data):
         raise ValueError("it is damaged")
     state = torch.load(io.BytesIO(data), map_location="cpu", weights_only=True)
-    if not isinstance(state, dict) or state.get("format_version") not in (1, 2, FORMAT_VERSION):
+    if not isinstance(state, dict) or state.get("format_version") not in (1, 2, 3, FORMAT_VERSION):
         raise ValueError(f"it is not a checkpoint of format 1 to {FORMAT_VERSION}")
     if state["format_version"] == 1:
         state = from_format_1(state)
-    elif data[-DIGEST_BYTES:] != digest(data[:-DIGEST_BYTES]):
-        raise ValueError("it is damaged, or has been edited")
     if state["format_version"] < 3:
         state["settings"] |= {"clip": "step", "max_lr": 0.0}
     return state

@@ -22,7 +22,7 @@ def evaluate(settings: Settings, saved: dict[str, Any]) -> str:
     trainer.moments.load_state_dict(saved["moments"])
     envs, normalize = trainer.envs, normalizer(trainer.moments, settings)
 
-    def play(samples: bool) -> float:
+    def play(*, samples: bool) -> float:
         envs.reset(0)
         total = 0.0
         for _ in range(LONGEST_EPISODE):
@@ -37,7 +37,7 @@ def evaluate(settings: Settings, saved: dict[str, Any]) -> str:
     episodes = settings.evaluate
     lines = [f"{settings.env} after {saved['history'][-1]['step']:,} steps, {episodes} episodes"]
     for name, samples in (("sampled", True), ("likeliest", False)):
-        returns = [play(samples) for _ in range(episodes)]
+        returns = [play(samples=samples) for _ in range(episodes)]
         mean, deviation = statistics.fmean(returns), statistics.pstdev(returns)
         lines.append(f"{name} actions: mean return {mean:.1f}, standard deviation {deviation:.1f}")
     return "\n".join(lines)

@@ -86,7 +86,7 @@ class Actor(nn.Module):
     """A categorical policy, or a Gaussian one."""
 
     def __init__(
-        self, inputs: Inputs, hidden: int, actions: gym.Space[Any], state_std: bool = False
+        self, inputs: Inputs, hidden: int, actions: gym.Space[Any], *, state_std: bool = False
     ) -> None:
         super().__init__()
         outputs = gym.spaces.flatdim(actions)

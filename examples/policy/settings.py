@@ -18,6 +18,11 @@ def option(default: Any, text: str, *choices: str, low: float = 0, high: float =
     return dataclasses.field(default=default, metadata=metadata)
 
 
+def switch(text: str) -> Any:
+    """A setting that is off until its flag is given."""
+    return option(default=False, text=text)
+
+
 @dataclasses.dataclass(frozen=True)
 class Settings:
     env: str = option("HalfCheetah-v5", "a Gymnasium task with Box or Discrete actions")
@@ -28,13 +33,13 @@ class Settings:
     threads: int = option(0, "CPU threads for torch; 0 leaves its default", high=4096)
     save_every: int = option(10, "rollouts between checkpoints", low=1)
     evaluate: int = option(0, "episodes to play with the policy in --out, in place of training")
-    tensorboard: bool = option(False, "also write the rows of progress.csv for TensorBoard")
+    tensorboard: bool = switch("also write the rows of progress.csv for TensorBoard")
     episodes: int = option(0, "latest episodes in the mean return; 0 takes --envs", high=10**6)
 
     hidden: int = option(256, "width of the two hidden layers", low=1)
-    shared: bool = option(False, "rat, ppo: one trunk and one optimizer for actor and critic")
-    state_std: bool = option(False, "let the log-std depend on the state")
-    flatten: bool = option(False, "give images to the MLP, and not to a CNN")
+    shared: bool = switch("rat, ppo: one trunk and one optimizer for actor and critic")
+    state_std: bool = switch("let the log-std depend on the state")
+    flatten: bool = switch("give images to the MLP, and not to a CNN")
     actions: str = option("clip", "how continuous actions are kept in bounds", "clip", "tanh")
     max_observation: float = option(10.0, "clamp of the normalised observations")
     envs: int = option(32, "environments stepped together, on each rank", low=1)
@@ -85,11 +90,7 @@ class Settings:
     ppo_lr: float = option(1e-3, "ppo: first rate of the actor's Adam")
     ppo_clip: float = option(0.2, "ppo: clip range of the ratio")
 
-    kaczmarz: dataclasses.InitVar[bool] = True  # False is another way to say memory="none"
-
-    def __post_init__(self, kaczmarz: bool) -> None:
-        if not kaczmarz:
-            object.__setattr__(self, "memory", "none")
+    def __post_init__(self) -> None:
         for field in dataclasses.fields(self):
             value, (low, high) = getattr(self, field.name), field.metadata["range"]
             if not isinstance(value, str) and not low <= value <= high:
@@ -148,8 +149,6 @@ def make_parser() -> argparse.ArgumentParser:
         if field.type is bool:
             kind = {"action": argparse.BooleanOptionalAction}
         add(flag(field.name), help=f"{field.metadata['help']} (default: {field.default})", **kind)
-    for name, memory in (("--kaczmarz", "gradient"), ("--no-kaczmarz", "none")):
-        add(name, dest="memory", action="store_const", const=memory, help=f"--memory {memory}")
     return parser
 
 

@@ -51,7 +51,9 @@ class Trainer:
         self.envs = Environments(settings.env, settings.envs, settings.seed, settings)
         space, device, hidden = self.envs.observation_space, settings.device, settings.hidden
         self.moments = moments_for(space).to(device)
-        self.actor = Actor(space.shape, hidden, self.envs.action_space, settings.state_std)
+        self.actor = Actor(
+            space.shape, hidden, self.envs.action_space, state_std=settings.state_std
+        )
         self.actor, self.critic = self.actor.to(device), Critic(space.shape, hidden).to(device)
         if settings.shared:  # The method then trains the critic too, whose optimizer stays idle.
             self.critic.trunk = self.actor.trunk

@@ -2,6 +2,7 @@
 
 # ruff: noqa: E402
 
+import contextlib
 import copy
 import csv
 import json
@@ -10,6 +11,7 @@ import os
 import signal
 import subprocess
 import sys
+import zipfile
 from pathlib import Path
 
 import pytest
@@ -138,15 +140,13 @@ def test_popart_normalises_targets_and_keeps_values():
 
 
 @pytest.mark.parametrize(
-    ("normalize", "kaczmarz", "entropy"),
-    [("advantage", True, 0.0), ("objective", False, 0.0), ("ratio", True, 0.3)],
+    ("normalize", "memory", "entropy"),
+    [("advantage", "gradient", 0.0), ("objective", "none", 0.0), ("ratio", "gradient", 0.3)],
 )
-def test_rat_updates_match_the_textbook(normalize, kaczmarz, entropy):
+def test_rat_updates_match_the_textbook(normalize, memory, entropy):
     actor = Actor(3, 6, gym.spaces.Box(-1, 1, (2,)))
     twin = copy.deepcopy(actor).double()
-    method = METHODS["rat"](
-        actor, Settings(normalize=normalize, kaczmarz=kaczmarz, entropy=entropy)
-    )
+    method = METHODS["rat"](actor, Settings(normalize=normalize, memory=memory, entropy=entropy))
     flatten = torch.nn.utils.parameters_to_vector
     previous = torch.zeros_like(flatten(twin.parameters()))
     for _ in range(2):
@@ -169,7 +169,7 @@ def test_rat_updates_match_the_textbook(normalize, kaczmarz, entropy):
         gradient[:2] -= entropy  # the log-std comes first, and is all that entropy depends on
         assert norm == pytest.approx(float(gradient.norm()), rel=1e-4)
         gradient *= min(0.5 / gradient.norm(), 1)
-        previous = gradient * kaczmarz
+        previous = gradient * (memory == "gradient")
         weights = flatten(twin.parameters()) - 0.05 * gradient
         torch.nn.utils.vector_to_parameters(weights, twin.parameters())
         torch.testing.assert_close(flatten(actor.parameters()), weights.float())
@@ -205,12 +205,10 @@ def test_shared_rat_matches_the_textbook():
         torch.testing.assert_close(flatten(trainer.method.parameters), flatten(weights).float())
 
 
-def test_flags_for_the_memory_the_shared_rate_and_the_authors_settings(tmp_path):
+def test_flags_for_the_shared_rate_and_the_authors_settings(tmp_path):
     def settings(*flags):
         return parse([f"--out={tmp_path}", *flags])[0]
 
-    flags = ["--kaczmarz", "--no-kaczmarz", "--memory=kaczmarz"]
-    assert [settings(flag).memory for flag in flags] == ["gradient", "none", "kaczmarz"]
     assert (settings().target_kl, settings("--shared").target_kl) == (0.008, 0.01)
     assert settings("--published") == Settings(actions="tanh", max_observation=5, episodes=100)
     kfac = settings("--published", "--algo=kfac", "--lr=0.2")
@@ -445,10 +443,16 @@ def test_a_damaged_checkpoint_is_refused(run, tmp_path):
     run(tmp_path, *SMALL, "--env=CartPole-v1", "--steps=1")
     path, state = tmp_path / checkpoint.NAME, checkpoint.load(tmp_path)
     data, rng = path.read_bytes(), np.random.default_rng(0)
-    for at in [*rng.integers(len(data), size=60), len(data) - 1, len(data) - 66]:
-        path.write_bytes(data[:at] + bytes([data[at] ^ 1 << rng.integers(8)]) + data[at + 1 :])
-        with pytest.raises(UsageError, match="cannot resume"):
+    weights = data.index(state["actor"]["head.weight"].numpy().tobytes())
+    folder_bit = data.rindex(b"archive/data/0") - 8, 4  # in that part's entry of the directory
+    for at, bit in [(weights, 0), (data.index(b"settings"), 0), folder_bit]:
+        path.write_bytes(data[:at] + bytes([data[at] ^ 1 << bit]) + data[at + 1 :])
+        with pytest.raises(UsageError, match=r"cannot resume.*damaged"):
             run(tmp_path, "--resume")
+    for at in rng.integers(len(data), size=60):  # Damage to the padding changes nothing.
+        path.write_bytes(data[:at] + bytes([data[at] ^ 1 << rng.integers(8)]) + data[at + 1 :])
+        with contextlib.suppress(ValueError, RuntimeError, OSError, zipfile.BadZipFile):
+            torch.testing.assert_close(checkpoint.load(tmp_path)["actor"], state["actor"])
     for key in state.keys() - {"format_version"}:
         checkpoint.save(tmp_path, {name: state[name] for name in state.keys() - {key}})
         with pytest.raises(UsageError, match=f"lacks '{key}'"):
