@@ -8,13 +8,15 @@
 namespace fastclip {
 namespace {
 
-// Python's Rule, in fastclip/_backends/reference_update.py.
+// Python's Method, in fastclip/_rules/method.py.
 struct Rule {
-  bool adam, master_weights;
+  bool adam, master_weights, has_kernels;
 
   static Rule of(py::handle tuple) {
     const auto fields = py::reinterpret_borrow<py::sequence>(tuple);
-    return {fields[0].ptr() == Py_True, fields[1].ptr() == Py_True};
+    const auto name = py::sequence(fields[0])[0].cast<std::string>();
+    const bool master_weights = py::sequence(fields[1])[0].ptr() == Py_True;
+    return {name == "adam", master_weights, name == "adam" || name == "sgd"};
   }
 };
 
@@ -52,7 +54,7 @@ class Builder {
   // The list that took the parameter, or null if the kernels cannot.
   TensorList* add(py::handle group, py::handle weight, py::handle grad, py::handle state) {
     const auto w = signed_.run_of(weight), g = signed_.run_of(grad);
-    if (!w || !g || !alike(*w, *g)) return nullptr;
+    if (!rule_.has_kernels || !w || !g || !alike(*w, *g)) return nullptr;
     const bool master = rule_.master_weights && item_size(w->dtype) == 2;
     const DType wide = master ? DType::float32 : w->dtype;
     if (g->dtype != w->dtype && g->dtype != wide) return nullptr;
@@ -79,7 +81,7 @@ class Builder {
               tensor(keys().exp_avg_sq, adam),
               tensor(keys().max_exp_avg_sq, amsgrad_),
               static_cast<float*>(tensor(keys().master_weight, master)),
-              static_cast<float*>(tensor(keys().step, adam || (momentum && options_.beta2 != 0))),
+              static_cast<float*>(tensor(keys().step, adam || !item(state, keys().step).is_none())),
               w->dtype,
               0};
     if (!fits) return nullptr;
@@ -205,7 +207,8 @@ py::tuple split_updates(const py::list& rows, py::handle rule) {
 }  // namespace
 
 void bind_update_list(py::module_& m) {
-  def_fast<3>(m, "direct_updates", [](PyObject* const* args) {
+  def_fast<4>(m, "direct_updates", [](PyObject* const* args) {
+    if (args[3] == Py_True) return py::object(py::none());
     return direct_updates(args[0], args[1], Rule::of(args[2]));
   });
   m.def("split_updates", &split_updates);

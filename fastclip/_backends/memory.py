@@ -83,3 +83,12 @@ def real_pairs(tensor: Tensor) -> Tensor:
     if not tensor.is_complex():
         return tensor
     return torch.view_as_real(tensor.conj() if tensor.is_conj() else tensor)
+
+
+def densified(tensor: Tensor) -> Tensor:
+    """``to_dense()``, which reads beyond one-element values whose strides are not the usual."""
+    if tensor.layout != torch.sparse_coo or tensor.sparse_dim() == 0:
+        return tensor.to_dense()
+    tensor = tensor.coalesce()
+    values = tensor.values()
+    return values.new_zeros(tensor.shape).index_put_(tuple(tensor.indices()), values)

@@ -1,138 +1,117 @@
-"""An optimizer's step in torch's operations: csrc/update.h for any tensor on any device."""
+"""An optimizer's step in torch's operations, for any tensor on any device."""
 
-from collections.abc import Callable
+from collections.abc import Iterator
 from itertools import chain
-from math import inf
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
-from torch.optim.adam import adam
-from torch.optim.sgd import sgd
 
-from fastclip._backends.batch import Request, scalar_like, widest, working_dtype
-from fastclip._backends.memory import overlapping, real_pairs, writing
+from fastclip._backends.batch import Request, widest, working_dtype
+from fastclip._backends.memory import densified, overlapping, real_pairs, writing
 from fastclip._backends.reference import Scaling, beside
+from fastclip._rules import MASTER, Method, Row
 
-MASTER = "master_weight"
-# Small tensors are joined into vectors of up to this many elements, which bounds the temporaries.
-_JOINED = 1 << 22
-
-
-class Rule(NamedTuple):
-    adam: bool
-    """Otherwise it is SGD."""
-    master_weights: bool
-
-    def has_master(self, weight: Tensor) -> bool:
-        return self.master_weights and weight.dtype in (torch.float16, torch.bfloat16)
-
-    def moments(self, group: dict[str, Any]) -> list[str]:
-        """The keys of the state that has the weight's shape, besides `MASTER`."""
-        if self.adam:
-            return ["exp_avg", "exp_avg_sq", "max_exp_avg_sq"][: 3 if group["amsgrad"] else 2]
-        return ["momentum_buffer"] if group["momentum"] != 0 else []
-
-    def shaped(self, row: "Row") -> list[str]:
-        """The keys of all the state that has the weight's shape."""
-        return self.moments(row.group) + [MASTER] * self.has_master(row.weight)
-
-    def counts(self, group: dict[str, Any]) -> bool:
-        """Whether there is a ``step``. SGD needs one to leave its first gradient undampened."""
-        return self.adam or (group["momentum"] != 0 and group["dampening"] != 0)
-
-    def stays_sparse(self, group: dict[str, Any], grad: Tensor) -> bool:
-        """Whether only the rows that have had a gradient move."""
-        by_rows = grad.layout == torch.sparse_coo and grad.sparse_dim() > 0
-        return by_rows and not self.adam and group["weight_decay"] == 0
+# A step works on this many elements at a time, which bounds its temporaries. On a CPU they then
+# stay in cache, and on a device the launches stay few.
+_AT_ONCE = {"cpu": 1 << 16, "device": 1 << 22}
 
 
-class Row(NamedTuple):
-    """One parameter's part in a step. A sparse gradient is coalesced."""
-
-    group: dict[str, Any]
-    weight: Tensor
-    grad: Tensor
-    state: dict[str, Any]
-
-
-def _number(value: float | Tensor, weight: Tensor) -> float | Tensor:
-    if not isinstance(value, Tensor):
-        return value
-    return beside(value.reshape(()), weight).to(widest(weight.device))
+def at_once(weight: Tensor) -> int:
+    return _AT_ONCE["cpu" if weight.is_cpu else "device"]
 
 
 def _real(tensor: Tensor) -> Tensor:
     return real_pairs(tensor.resolve_conj())
 
 
+def _pace(row: Row, method: Method, sizes: list[int] | None) -> dict[str, Any]:
+    """``sizes`` has the elements that each count is for, if the row is several joined."""
+    device, dtype = row.weight.device, working_dtype(row.weight.dtype.to_real())
+
+    def option(value: Any) -> Any:
+        if isinstance(value, (tuple, list)):
+            return [option(each) for each in value]
+        if isinstance(value, Tensor):
+            return beside(value.reshape(()), row.weight).to(widest(device))
+        return value
+
+    def narrowed(number: Any) -> Any:
+        if not isinstance(number, Tensor):
+            return number
+        number = number.to(dtype)
+        if sizes is None or number.dim() == 0:
+            return number
+        return torch.cat([x.expand(n) for x, n in zip(number.unbind(), sizes, strict=True)])
+
+    options = {key: option(row.group[key]) for key in method.rule.options}
+    steps = row.state["step"].to(widest(device)) if "step" in row.state else None
+    return {key: narrowed(x) for key, x in (options | method.rule.pace(options, steps)).items()}
+
+
 def _stepped(
-    row: Row, rule: Rule, scaling: Scaling, spread: Callable[[Tensor], Tensor] = lambda x: x
+    row: Row, method: Method, scaling: Scaling, pace: dict[str, Any]
 ) -> tuple[Tensor, dict[str, Tensor]]:
-    """The new weight and state, as real numbers. ``spread`` takes a number that follows from
-    ``step`` to the elements that it counts for."""
-    group, state, stored = row.group, row.state, _real(row.weight)
+    """The new weight and the state of its shape, as real numbers."""
+    stored = _real(row.weight)
     dtype = working_dtype(stored.dtype)
-    lr, decay = _number(group["lr"], stored), _number(group["weight_decay"], stored)
-
-    def value(key: str) -> Tensor:
-        return _real(state[key]).to(dtype)
-
-    def times(tensor: Tensor, number: float | Tensor) -> Tensor:
-        """Left to itself, torch would give a 0-d tensor the number's float64."""
-        return tensor * (number.to(dtype) if isinstance(number, Tensor) else number)
-
+    old = {key: _real(row.state[key]) for key in method.shaped(row)}
+    new = {key: each.to(dtype) for key, each in old.items()}
     weight = stored.to(dtype)
-    if rule.has_master(row.weight):
-        weight = torch.where(value(MASTER).to(stored.dtype) == stored, value(MASTER), weight)
-    grad = scaling(_real(row.grad.to_dense()), dtype).to(dtype)
-    if group["maximize"]:
-        grad = -grad
-    if group.get("decoupled_weight_decay"):
-        weight = times(weight, 1 - lr * decay)
-    elif isinstance(decay, Tensor) or decay != 0:
-        grad = grad + times(weight, decay)
-
-    new = {"step": state["step"] + 1} if rule.counts(group) else {}
-    if rule.adam:
-        beta1, beta2 = (_number(beta, stored) for beta in group["betas"])
-        steps = new["step"].to(widest(stored.device))
-        new["exp_avg"] = times(value("exp_avg"), beta1) + times(grad, 1 - beta1)
-        second = times(value("exp_avg_sq"), beta2) + times(grad, 1 - beta2) * grad
-        new["exp_avg_sq"] = second
-        if group["amsgrad"]:
-            second = new["max_exp_avg_sq"] = torch.maximum(value("max_exp_avg_sq"), second)
-        unbiased = second.sqrt() * spread((1 - beta2**steps).rsqrt().to(dtype))
-        grad = new["exp_avg"] / (unbiased + group["eps"])
-        lr = spread((lr / (1 - beta1**steps)).to(dtype))
-    elif (momentum := group["momentum"]) != 0:
-        taken = grad * (1 - group["dampening"])
-        if rule.counts(group):
-            taken = torch.where(spread(state["step"] == 0), grad, taken)
-        buffer = new["momentum_buffer"] = value("momentum_buffer") * momentum + taken
-        grad = grad + buffer * momentum if group["nesterov"] else buffer
-    weight = weight - times(grad, lr)
-    if rule.has_master(row.weight):
+    if (master := new.pop(MASTER, None)) is not None:
+        weight = torch.where(master.to(stored.dtype) == stored, master, weight)
+    grad = scaling(_real(row.grad), dtype).to(dtype)
+    weight = method.rule.advance(weight, -grad if pace["maximize"] else grad, new, pace)
+    if master is not None:
         new[MASTER] = weight
 
     if scaling.found_inf is None:
         return weight, new
     skips = beside(scaling.found_inf, stored)
-    kept = {key: torch.where(skips, _real(state[key]), new[key]) for key in new}
-    return torch.where(skips, stored, weight), kept
+    return torch.where(skips, stored, weight), {k: torch.where(skips, old[k], new[k]) for k in new}
 
 
-def _step_alone(row: Row, rule: Rule, scaling: Scaling) -> None:
-    weight, state = _stepped(row, rule, scaling)
-    for old, new in [(row.weight, weight), *((row.state[key], state[key]) for key in state)]:
-        with writing(old), torch.no_grad():
-            old.copy_(torch.complex(*new.unbind(-1)) if old.is_complex() else new)
+def _memory_order(weight: Tensor) -> list[int]:
+    return sorted(range(weight.dim()), key=weight.stride, reverse=True)
 
 
-def _step_joined(rows: list[Row], rule: Rule, scaling: Scaling) -> None:
+def _cuts(shape: tuple[int, ...], limit: int) -> Iterator[tuple[slice, ...]]:
+    """Indices that cover ``shape`` in order, with up to ``limit`` elements each."""
+    inner = torch.Size(shape[1:]).numel()
+    if inner <= limit:
+        rows = limit // inner
+        yield from ((slice(at, at + rows),) for at in range(0, shape[0], rows))
+    else:
+        for at in range(shape[0]):
+            yield from ((slice(at, at + 1), *rest) for rest in _cuts(shape[1:], limit))
+
+
+def pieces(row: Row, method: Method, limit: int) -> Iterator[Row]:
+    """Views of a dense row, in the order of the weight's memory. They share its count."""
+    if row.weight.numel() <= limit or type(row.weight) not in (Tensor, torch.nn.Parameter):
+        yield row
+        return
+    order = _memory_order(row.weight)
+    weight, grad = row.weight.permute(order), row.grad.permute(order)
+    shaped = {key: row.state[key].permute(order) for key in method.shaped(row)}
+    for cut in _cuts(weight.shape, limit):
+        state = row.state | {key: each[cut] for key, each in shaped.items()}
+        yield row._replace(weight=weight[cut], grad=grad[cut], state=state)
+
+
+def _step_alone(row: Row, method: Method, scaling: Scaling) -> None:
+    pace = _pace(row, method, None)
+    for piece in pieces(row._replace(grad=densified(row.grad)), method, at_once(row.weight)):
+        weight, state = _stepped(piece, method, scaling, pace)
+        for old, new in [(piece.weight, weight), *((piece.state[k], state[k]) for k in state)]:
+            with writing(old), torch.no_grad():
+                old.copy_(torch.complex(*new.unbind(-1)) if old.is_complex() else new)
+
+
+def _step_joined(rows: list[Row], method: Method, scaling: Scaling) -> None:
     """Steps rows of one kind as one vector, so that the launches do not grow with their number."""
     first, sizes = rows[0], [row.weight.numel() for row in rows]
-    orders = [sorted(range(r.weight.dim()), key=r.weight.stride, reverse=True) for r in rows]
+    orders = [_memory_order(row.weight) for row in rows]
 
     def in_order(tensors: list[Tensor]) -> list[Tensor]:
         """As the weights lie in memory, so that flattening copies nothing."""
@@ -141,54 +120,62 @@ def _step_joined(rows: list[Row], rule: Rule, scaling: Scaling) -> None:
     def join(tensors: list[Tensor]) -> Tensor:
         return torch.cat([each.reshape(-1) for each in tensors])
 
-    def spread(numbers: Tensor) -> Tensor:
-        return torch.cat([x.expand(n) for x, n in zip(numbers.unbind(), sizes, strict=True)])
-
     def write(olds: list[Tensor], new: Tensor) -> None:
-        parts = new.to(olds[0].dtype).split([old.numel() for old in olds])
+        parts = new.to(olds[0].dtype).split(sizes)
         torch._foreach_copy_(olds, [x.view(old.shape) for x, old in zip(parts, olds, strict=True)])
 
     weights, grads = in_order([r.weight for r in rows]), in_order([r.grad for r in rows])
-    olds = {key: in_order([r.state[key] for r in rows]) for key in rule.shaped(first)}
-    if rule.counts(first.group):
+    olds = {key: in_order([r.state[key] for r in rows]) for key in method.shaped(first)}
+    if "step" in first.state:
         olds["step"] = [row.state["step"] for row in rows]
     joined = Row(first.group, join(weights), join(grads), {key: join(olds[key]) for key in olds})
-    weight, state = _stepped(joined, rule, scaling, spread)
+    weight, state = _stepped(joined, method, scaling, _pace(joined, method, sizes))
     write(weights, weight)
     for key in state:
         write(olds[key], state[key])
 
 
-def _step_sparsely(row: Row, rule: Rule, scaling: Scaling) -> None:
-    """Takes a dense step on the rows that the gradient or the momentum has."""
+def _step_sparsely(row: Row, method: Method, scaling: Scaling) -> None:
+    """Takes a dense step on the rows that the gradient or a sparse slot has."""
     state, indices, grad = dict(row.state), row.grad.indices(), row.grad.values()
+    keys = method.shaped(row)
+    sparse = next((key for key in keys if state[key].is_sparse), None)
 
-    def coo(indices: Tensor, values: Tensor, coalesced: bool) -> Tensor:
+    def coo(indices: Tensor, values: Tensor, *, coalesced: bool) -> Tensor:
         shape = *row.grad.shape[: len(indices)], *values.shape[1:]
         return torch.sparse_coo_tensor(
             indices, values, shape, is_coalesced=coalesced, check_invariants=False
         )
 
-    if has_momentum := row.group["momentum"] != 0:
-        old = state["momentum_buffer"].coalesce()
+    if sparse is not None:
+        keys.remove(sparse)
+        old = state[sparse].coalesce()
         # Side by side in a last dimension, so that one coalescing lines the two up.
         sides = [
             torch.stack([grad, torch.zeros_like(grad)], -1),
             torch.stack([torch.zeros_like(old.values()), old.values()], -1),
         ]
-        both = coo(torch.cat([indices, old.indices()], 1), torch.cat(sides), False).coalesce()
+        indices = torch.cat([indices, old.indices()], 1)
+        both = coo(indices, torch.cat(sides), coalesced=False).coalesce()
         indices, grad = both.indices(), both.values()[..., 0]
-        state["momentum_buffer"] = both.values()[..., 1].to(old.dtype, copy=True)
+        # A copy that kept the view's strides would be misread by torch's sparse operations.
+        state[sparse] = old.values().new_empty(grad.shape).copy_(both.values()[..., 1])
     where = tuple(indices)
+    state |= {key: state[key][where] for key in keys}
     weight = row.weight[where]
-    if rule.has_master(weight):
-        state[MASTER] = state[MASTER][where]
-    _step_alone(Row(row.group, weight, grad, state), rule, scaling)
-    row.weight[where] = weight
-    if rule.has_master(weight):
-        row.state[MASTER][where] = state[MASTER]
-    if has_momentum:
-        row.state["momentum_buffer"] = coo(indices, state["momentum_buffer"], True)
+    _step_alone(row._replace(weight=weight, grad=grad, state=state), method, scaling)
+    for whole, part in [(row.weight, weight), *((row.state[key], state[key]) for key in keys)]:
+        with writing(whole), torch.no_grad():
+            whole[where] = part
+    if sparse is not None:
+        row.state[sparse] = coo(indices, state[sparse], coalesced=True)
+
+
+def moves_by_rows(row: Row, method: Method) -> bool:
+    """False too once a dense gradient has filled a slot that would be sparse."""
+    keys = method.rule.moments(row.group)
+    slots = [slot for slot in method.rule.slots if slot.sparse and slot.key in keys]
+    return method.stays_sparse(row) and all(row.state[slot.key].is_sparse for slot in slots)
 
 
 def _is_plain(tensor: Tensor) -> bool:
@@ -200,72 +187,38 @@ def _is_plain(tensor: Tensor) -> bool:
     )
 
 
-def _is_fusable(row: Row, rule: Rule, tensors: list[Tensor]) -> bool:
-    """Whether torch's fused kernel is sound here. It walks raw memory, some of its 16-bit versions
-    are wrong, and it cannot tell SGD's first step after a skipped one."""
-    return (
-        row.weight.device.type in ("cpu", "cuda", "xpu")
-        and not any(isinstance(beta, Tensor) for beta in row.group.get("betas", ()))
-        and (rule.adam or not rule.counts(row.group))
-        and all(t.dtype == torch.float32 and t.is_contiguous() and t.data_ptr() for t in tensors)
-    )
-
-
-def _step_fused(rows: list[Row], rule: Rule, scaling: Scaling, scale: Tensor | None) -> None:
-    group, weights, grads = rows[0].group, [r.weight for r in rows], [r.grad for r in rows]
-    model = weights[0].new_zeros(())
-    divisor = scale
-    if scaling.factor is not None:
-        divisor = scaling.factor.reciprocal()
-        if scaling.inv_scale is not None:  # One float32 number cannot always hold both.
-            grads = list(torch._foreach_mul(grads, scalar_like(scaling.inv_scale, model)))
-    options: dict[str, Any] = {key: group[key] for key in ("lr", "weight_decay", "maximize")} | {
-        "fused": True,
-        "grad_scale": None if divisor is None else scalar_like(divisor, model),
-        "found_inf": None if scaling.found_inf is None else scalar_like(scaling.found_inf, model),
-    }
-    if isinstance(group["lr"], Tensor):
-        options["lr"] = scalar_like(group["lr"].reshape(()), model)
-    moments = [[row.state[key] for row in rows] for key in rule.moments(group)]
-    if rule.adam:
-        options |= {key: group[key] for key in ("amsgrad", "eps", "decoupled_weight_decay")}
-        options["beta1"], options["beta2"] = group["betas"]
-        first, second, largest = (*moments, [])[:3]
-        adam(weights, grads, first, second, largest, [r.state["step"] for r in rows], **options)
+def _count(steps: list[Tensor], found_inf: Tensor | None) -> None:
+    if found_inf is None:
+        torch._foreach_add_(steps, 1)
     else:
-        options |= {key: group[key] for key in ("momentum", "dampening", "nesterov")}
-        buffers: list[Tensor | None] = [*moments[0]] if moments else [None] * len(rows)
-        sgd(weights, grads, buffers, **options)
-    torch.autograd.graph.increment_version(weights)
+        taken = (~beside(found_inf, steps[0])).float()
+        torch._foreach_add_(steps, [taken] * len(steps))
 
 
 @torch.no_grad()
-def update_in_torch(rows: list[Row], rule: Rule, request: Request) -> None:
+def update_in_torch(rows: list[Row], method: Method, request: Request) -> None:
     scaling = Scaling.of(request)
-    # A fused kernel writes the gradients too, and all of its tensors at once.
-    shared = {i // 2 for i in overlapping([each for row in rows for each in row[1:3]])}
-    fused: dict[object, list[Row]] = {}
+    shared = overlapping([row.weight for row in rows])
     joined: dict[object, list[list[Row]]] = {}
     room: dict[object, int] = {}
+    counts: dict[torch.device, list[Tensor]] = {}
     for i, row in enumerate(rows):
-        momentum = row.state.get("momentum_buffer")
-        tensors = [row.weight, row.grad, *(row.state[key] for key in rule.shaped(row))]
-        kind = id(row.group), row.weight.device, *(each.dtype for each in tensors)
-        if rule.stays_sparse(row.group, row.grad) and (momentum is None or momentum.is_sparse):
-            _step_sparsely(row, rule, scaling)
-        elif i in shared or not all(map(_is_plain, tensors)):
-            _step_alone(row, rule, scaling)
-        elif request.clip_value == inf and _is_fusable(row, rule, tensors):
-            fused.setdefault(kind, []).append(row)
-        elif (numel := row.weight.numel()) > _JOINED // 4:
-            _step_alone(row, rule, scaling)
+        tensors = [row.weight, row.grad, *(row.state[key] for key in method.shaped(row))]
+        kind = id(row.group), row.weight.device, "step" in row.state, *(x.dtype for x in tensors)
+        numel, limit = row.weight.numel(), at_once(row.weight)
+        if "step" in row.state:
+            counts.setdefault(row.weight.device, []).append(row.state["step"])
+        if moves_by_rows(row, method):
+            _step_sparsely(row, method, scaling)
+        elif i in shared or numel > limit // 4 or not all(map(_is_plain, tensors)):
+            _step_alone(row, method, scaling)
         else:
             if room.get(kind, -1) < numel:
                 joined.setdefault(kind, []).append([])
-                room[kind] = _JOINED
+                room[kind] = limit
             joined[kind][-1].append(row)
             room[kind] -= numel
-    for alike in fused.values():
-        _step_fused(alike, rule, scaling, request.scale)
     for alike in chain.from_iterable(joined.values()):
-        _step_joined(alike, rule, scaling)
+        _step_joined(alike, method, scaling)
+    for steps in counts.values():
+        _count(steps, scaling.found_inf)

@@ -9,7 +9,6 @@ import torch
 from torch import Tensor
 
 from fastclip._backends import kinds as codes
-from fastclip._backends import reference_update
 from fastclip._backends.batch import (
     DTYPES,
     KERNEL_ORDERS,
@@ -23,10 +22,10 @@ from fastclip._backends.batch import (
 from fastclip._backends.cpu import CpuBatch
 from fastclip._backends.kinds import EVERY_CLIP, Kinds
 from fastclip._backends.ranks import join_in_torch
-from fastclip._backends.reference_update import Row, Rule
 from fastclip._backends.triton import TritonBatch
 from fastclip._native import C
 from fastclip._policy.thresholds import History, Percentile, ZScore
+from fastclip._rules import ALL_RULES, MASTER, Method, Row, Storage
 
 Kernels = Callable[[C.TensorList], Batch]
 Results = Iterator[tuple[str, Tensor]]
@@ -76,18 +75,16 @@ class _Sample:
     def _steps(self, sizes: dict[int, list[int]], adam: bool) -> C.TensorList:
         group: dict[str, Any] = {"weight_decay": 0.0625, **(_ADAM if adam else _SGD)}
         # An optimizer has master weights for all of its 16-bit parameters, or for none.
-        rule = Rule(adam, max(sizes) >= codes.MASTER)
+        rule = Method(ALL_RULES[adam], Storage(max(sizes) >= codes.MASTER))
         rows = []
         for code, each in sizes.items():
             grads = self._views("gradients", code, DTYPES[code // 4 % 4], each)
             weights = self._views("weights", code, DTYPES[code % 4], each)
-            keys, dtype = rule.moments(group), weights[0].dtype
+            keys, dtype = rule.rule.moments(group), weights[0].dtype
             if rule.has_master(weights[0]):
-                keys, dtype = [*keys, reference_update.MASTER], torch.float32
+                keys, dtype = [*keys, MASTER], torch.float32
             state = {key: self._views(key, code, dtype, each) for key in keys}
-            for master, weight in zip(
-                state.get(reference_update.MASTER, ()), weights[:1], strict=False
-            ):
+            for master, weight in zip(state.get(MASTER, ()), weights[:1], strict=False):
                 master.copy_(weight).add_(2**-8)  # Unlike the others, it rounds to its weight.
             state["step"] = self._views("step", code, torch.float32, [1] * len(each))
             for i, (weight, grad) in enumerate(zip(weights, grads, strict=True)):

@@ -14,7 +14,6 @@ from fastclip._arguments import is_dtensor
 from fastclip._backends.batch import KERNEL_ORDERS, Findings, Report, Request
 from fastclip._backends.choice import kernels_for
 from fastclip._backends.cpu import CpuBatch
-from fastclip._backends.reference_update import MASTER, Row, Rule
 from fastclip._clip.coalesce import coalesce_
 from fastclip._lists.updates import Updates
 from fastclip._migrations import check_format
@@ -22,6 +21,7 @@ from fastclip._native import C
 from fastclip._policy.policy import Limit, Policy, names_in
 from fastclip._policy.result import ClipResult, result_of
 from fastclip._policy.skips import Named
+from fastclip._rules import MASTER, RULES, Method, Row, Storage
 from fastclip.optim._carrier import FORMAT_VERSION, KEY, is_called_by_zero, loader, text_of
 from fastclip.optim._state import loaded, mended
 
@@ -62,7 +62,7 @@ class ClippingOptimizer(Optimizer):
         **kwargs: Any,
     ) -> None:
         self._policy = Policy(max_norm, norm_type, clip_value, skip_above, max_skips, process_group)
-        self._rule = Rule(not isinstance(self, torch.optim.SGD), bool(master_weights))
+        self._rule = self._method(bool(master_weights))
         if is_called_by_zero():
             given = max_norm, norm_type, clip_value, skip_above, max_skips, master_weights
             self._given_to_zero = dict(zip(OPTIONS, given, strict=True))
@@ -72,6 +72,10 @@ class ClippingOptimizer(Optimizer):
             self._step_supports_amp_scaling = True
         if self._policy.measures:
             self._check_norm_is_whole()
+
+    def _method(self, master_weights: bool) -> Method:
+        rule = next(rule for kind, rule in RULES.items() if isinstance(self, kind))
+        return Method(rule, Storage(master_weights=master_weights))
 
     @property
     def max_norm(self) -> Limit:
@@ -84,7 +88,7 @@ class ClippingOptimizer(Optimizer):
             raise ValueError("max_norm=0 would zero every gradient: pass None for no limit")
         policy = self._policy
         measures = max_norm is not None or policy.has_others
-        if self.defaults["differentiable"] and (measures or self._rule.master_weights):
+        if self.defaults["differentiable"] and (measures or self._rule.storage.master_weights):
             raise ValueError("differentiable=True goes with none of fastclip's options")
         self._receive()
         if measures and not policy.measures:
@@ -194,7 +198,7 @@ class ClippingOptimizer(Optimizer):
         is_local = policy.process_group is None and policy.request.order in KERNEL_ORDERS
         tensors = kernels = None
         if self._is_checked and (is_local or not measures):
-            tensors = C.direct_updates(self.param_groups, self.state, self._rule)
+            tensors = C.direct_updates(self.param_groups, self.state, self._rule, False)
             kernels = None if tensors is None else kernels_for(tensors)
         if tensors is None or kernels is None:
             self._findings = self._step_by_rows(policy if measures else None, scale, found_inf)
@@ -307,7 +311,7 @@ class ClippingOptimizer(Optimizer):
         own = {
             "format_version": FORMAT_VERSION,
             "policy": self._policy,
-            "master_weights": self._rule.master_weights,
+            "master_weights": self._rule.storage.master_weights,
             "unscales": vars(self).get("_step_supports_amp_scaling", False),
         }
         return super().__getstate__() | {KEY: own}
@@ -317,7 +321,7 @@ class ClippingOptimizer(Optimizer):
         if (own := state.pop(KEY, None)) is not None:  # torch's load_state_dict comes here too.
             check_format(own, "optimizer", "policy", FORMAT_VERSION)
             self._policy = own["policy"]
-            self._rule = Rule(not isinstance(self, torch.optim.SGD), own["master_weights"])
+            self._rule = self._method(own["master_weights"])
             if own["unscales"]:
                 self._step_supports_amp_scaling = True
         super().__setstate__(state)

@@ -15,11 +15,11 @@ from torch.optim import Optimizer
 from fastclip._arguments import Tensors, as_list, check_tensors
 from fastclip._backends.batch import Request, Usage
 from fastclip._backends.memory import check_readable, overlapping
-from fastclip._backends.reference_update import MASTER, Row, Rule
 from fastclip._lists import batch_of, first_of_each
 from fastclip._lists.local import make_batch
 from fastclip._lists.updates import Updates
 from fastclip._migrations import FORMAT_VERSION, check_format
+from fastclip._rules import MASTER, RULES, Method, Row, Storage
 from fastclip._torch import local
 from fastclip.optim._wrappers import Held
 
@@ -108,7 +108,8 @@ def _refresh(pairs: list[_Pair]) -> None:
     weights = [pair.parameter.data for pair in pairs]  # These have version counters of their own.
     rows = [Row(_STANDSTILL, w, w, {MASTER: p.copy}) for w, p in zip(weights, pairs, strict=True)]
     halves = [i for i, weight in enumerate(weights) if weight.dtype in _HALVES]
-    updates = Updates([rows[i] for i in halves], Rule(adam=False, master_weights=True))
+    method = Method(RULES[torch.optim.SGD], Storage(master_weights=True))
+    updates = Updates([rows[i] for i in halves], method)
     others = set(range(len(pairs))).difference(halves).union(halves[i] for i in updates.rest)
     for batch in updates.batches:
         batch.transform(Request(clip_value=0.0, found_inf=unwritten))

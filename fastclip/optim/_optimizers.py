@@ -38,3 +38,11 @@ class AdamW(ClippingOptimizer, torch.optim.AdamW):
 
 class SGD(ClippingOptimizer, torch.optim.SGD):
     __doc__ = ":class:`torch.optim.SGD`, which also clips." + _ARGUMENTS.format(name="SGD")
+
+
+class RMSprop(ClippingOptimizer, torch.optim.RMSprop):
+    __doc__ = ":class:`torch.optim.RMSprop`, which also clips." + _ARGUMENTS.format(name="RMSprop")
+
+
+class Adagrad(ClippingOptimizer, torch.optim.Adagrad):
+    __doc__ = ":class:`torch.optim.Adagrad`, which also clips." + _ARGUMENTS.format(name="Adagrad")

@@ -7,14 +7,13 @@ from torch import Tensor
 
 from fastclip._arguments import is_dtensor
 from fastclip._backends.gpu import is_capturing
-from fastclip._backends.memory import check_readable, check_writable
+from fastclip._backends.memory import check_readable, check_writable, densified
 from fastclip._backends.reference import check_dtype
-from fastclip._backends.reference_update import MASTER, Row, Rule
+from fastclip._rules import MASTER, Method, Row, Slot
 from fastclip._torch import local
 
 APPLIED = "applied_gradient"
 """RAT's memory."""
-_SHAPED = ("exp_avg", "exp_avg_sq", "max_exp_avg_sq", "momentum_buffer", MASTER, APPLIED)
 
 
 def _count(steps: float | Tensor, weight: Tensor) -> Tensor:
@@ -29,15 +28,17 @@ def _form(tensor: Any) -> str:
     return f"{shape} and placements {tensor.placements}" if is_dtensor(tensor) else shape
 
 
-def _fitted(row: Row, rule: Rule, key: str) -> Tensor:
+def _fitted(row: Row, method: Method, key: str) -> Tensor:
     """The state under ``key``, laid out as the weight is. Moments keep a dtype given to them."""
     weight, value = row.weight, row.state.get(key)
-    dtype = torch.float32 if rule.has_master(weight) else None
-    sparse = key != MASTER and rule.stays_sparse(row.group, row.grad)
+    dtype = torch.float32 if method.has_master(weight) else None
+    slot = next((slot for slot in method.rule.slots if slot.key == key), Slot(key))
+    sparse = slot.sparse and method.stays_sparse(row)
     if value is None:
         if sparse:
             return torch.zeros_like(row.grad, dtype=dtype or weight.dtype)
-        value = torch.zeros_like(weight, dtype=dtype)
+        start = row.group[slot.starts_at] if slot.starts_at else 0
+        value = torch.full_like(weight, start * (1 + 1j if weight.is_complex() else 1), dtype=dtype)
         return value.copy_(weight) if key == MASTER else value
     if not isinstance(value, Tensor) or _form(value) != _form(weight):
         found = _form(value) if isinstance(value, Tensor) else f"type {type(value).__name__}"
@@ -55,13 +56,11 @@ def _fitted(row: Row, rule: Rule, key: str) -> Tensor:
         or value.stride() == torch.empty_like(local(weight), device="meta").stride()
     ):
         return value
-    return torch.empty_like(weight, dtype=dtype).copy_(
-        value.to_dense() if value.is_sparse else value
-    )
+    return torch.empty_like(weight, dtype=dtype).copy_(densified(value))
 
 
 @torch.no_grad()
-def mended(row: Row, rule: Rule) -> dict[str, Tensor]:
+def mended(row: Row, method: Method) -> dict[str, Tensor]:
     """Checks a row that no kernel took, and gives the state that it lacks or that must change."""
     weight, state = row.weight, row.state
     if weight.layout != torch.strided or weight.is_nested:
@@ -72,9 +71,12 @@ def mended(row: Row, rule: Rule) -> dict[str, Tensor]:
     check_writable(local(weight))
     check_readable(local(row.grad))
     with torch.inference_mode(False), torch.no_grad():
-        new = {key: _fitted(row, rule, key) for key in rule.shaped(row)}
-        if rule.counts(row.group):
-            steps = state.get("step", int(state.get("momentum_buffer") is not None))
+        new = {key: _fitted(row, method, key) for key in method.shaped(row)}
+        rule, group = method.rule, row.group
+        fresh = [state.get(key) is None for key in rule.moments(group)]
+        marks_first = any(fresh) and rule.first_step_needs and group[rule.first_step_needs]
+        if rule.counts(group) or marks_first or "step" in state:
+            steps = 0 if marks_first else state.get("step", int(not all(fresh)))
             here = type(steps) is Tensor and (steps.device, steps.shape) == (weight.device, ())
             new = {
                 "step": steps if here and steps.dtype == torch.float32 else _count(steps, weight)
@@ -88,12 +90,12 @@ def mended(row: Row, rule: Rule) -> dict[str, Tensor]:
     return changed
 
 
-def loaded(saved: dict[str, Any], weight: Tensor, rule: Rule) -> dict[str, Any]:
+def loaded(saved: dict[str, Any], weight: Tensor, method: Method) -> dict[str, Any]:
     """Copies of the state that we know. torch would alias it, and round float32 to the weight's."""
-    dtype = torch.float32 if rule.has_master(weight) else weight.dtype
+    dtype = torch.float32 if method.has_master(weight) else weight.dtype
     state = {
         key: saved[key].detach().to(weight.device, dtype, copy=True)
-        for key in _SHAPED
-        if isinstance(saved.get(key), Tensor) and (key != MASTER or rule.has_master(weight))
+        for key in (*(slot.key for slot in method.rule.slots), MASTER, APPLIED)
+        if isinstance(saved.get(key), Tensor) and (key != MASTER or method.has_master(weight))
     }
     return state | ({"step": _count(saved["step"], weight)} if "step" in saved else {})

@@ -8,8 +8,8 @@ from fastclip._backends import cuda, gpu, self_check, triton
 from fastclip._backends.batch import Request, Usage
 from fastclip._backends.cpu import CpuBatch
 from fastclip._backends.kinds import ADAM, EVERY_CLIP, MASTER, SGD, Kinds, all_like
-from fastclip._backends.reference_update import Row, Rule
 from fastclip._native import C
+from fastclip._rules import RULES, Method, Row, Storage
 from tests.cuda import emulator
 
 pytestmark = pytest.mark.filterwarnings("error")
@@ -40,7 +40,7 @@ def choose(forced=None, dtype=torch.float32):
 
 def choose_for_a_step():
     row = Row({"lr": 1, "weight_decay": 0, "momentum": 0, "dampening": 0}, *torch.ones(2, 3), {})
-    (tensors,), _ = C.split_updates([row], Rule(adam=False, master_weights=False))
+    (tensors,), _ = C.split_updates([row], Method(RULES[torch.optim.SGD], Storage()))
     return gpu.choose(tensors, None)
 
 

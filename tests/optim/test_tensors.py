@@ -186,7 +186,7 @@ def test_the_torch_back_ends_launches_do_not_grow_with_the_list(name, options, d
 
 
 def test_the_torch_back_end_joins_no_more_than_its_bound(monkeypatch):
-    monkeypatch.setattr(reference_update, "_JOINED", 40)
+    monkeypatch.setitem(reference_update._AT_ONCE, "cpu", 40)
     shapes = [(3, 3)] * 9 + [(50,), (0,), ()]
     mine, base = (make("Adam", weights(torch.float64, shapes)) for make in (ours, theirs))
     for step in range(3):
@@ -196,5 +196,5 @@ def test_the_torch_back_end_joins_no_more_than_its_bound(monkeypatch):
         with Launches() as seen:
             mine.step()
         base.step()
-    assert seen.names.count("aten.sqrt.default") == 3
+    assert seen.names.count("aten.sqrt.default") == 4
     assert_close(held(mine), held(base))

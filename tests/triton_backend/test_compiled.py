@@ -9,10 +9,10 @@ import torch
 
 import fastclip
 from fastclip._backends.batch import DTYPES, Request, Usage
-from fastclip._backends.reference_update import MASTER, Row, Rule
 from fastclip._backends.triton import TritonBatch, takes
 from fastclip._native import C
 from fastclip._policy.thresholds import History
+from fastclip._rules import ALL_RULES, MASTER, Method, Row, Storage
 
 triton = pytest.importorskip("triton")
 if triton.knobs.runtime.interpret:
@@ -34,7 +34,7 @@ def batch_of(dtypes, out_dtypes=None, numel=9):
 
 
 def steps_of(dtypes, adam=True, master=False, tensors=1):
-    rule, rows = Rule(adam, master), []
+    rule, rows = Method(ALL_RULES[adam], Storage(master)), []
     group = {"lr": 0.1, "weight_decay": 0, "betas": (0.9, 0.9), "eps": 1, "amsgrad": True}
     group |= {"momentum": 0.9, "dampening": 0}
     for dtype in dtypes * tensors:

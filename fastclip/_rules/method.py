@@ -1,0 +1,37 @@
+"""A rule together with a storage, and what they are applied to."""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from fastclip._rules.rule import Rule
+from fastclip._rules.storage import MASTER, Storage
+
+
+class Row(NamedTuple):
+    """One parameter's part in a step. A sparse gradient is coalesced."""
+
+    group: dict[str, Any]
+    weight: Tensor
+    grad: Tensor
+    state: dict[str, Any]
+    place: int = 0
+    """The parameter's index among all of the optimizer's, with a gradient or without."""
+
+
+class Method(NamedTuple):
+    rule: Rule
+    storage: Storage
+
+    def has_master(self, weight: Tensor) -> bool:
+        return self.storage.has_master(weight)
+
+    def shaped(self, row: Row) -> list[str]:
+        """The keys of all the state that has the weight's shape."""
+        return self.rule.moments(row.group) + [MASTER] * self.has_master(row.weight)
+
+    def stays_sparse(self, row: Row) -> bool:
+        """Whether only the rows that have had a gradient move."""
+        by_rows = row.grad.layout == torch.sparse_coo and row.grad.sparse_dim() > 0
+        return by_rows and self.rule.takes_rows and row.group["weight_decay"] == 0
