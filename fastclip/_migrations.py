@@ -1,8 +1,10 @@
 """All that opens stored data: old formats, and the names in old pickles."""
 
+import math
 import sys
 from collections import namedtuple
 from collections.abc import Mapping
+from statistics import NormalDist
 from typing import Any
 
 FORMAT_VERSION = 1
@@ -18,6 +20,40 @@ def check_format(state: Any, owner: str, key: str, newest: int = FORMAT_VERSION)
         )
     if version not in range(1, newest + 1) or key not in state:
         raise ValueError(f"`state` is not from {owner}.state_dict()")
+
+
+def zscore_settings(settings: dict[str, Any], longest: int) -> dict[str, Any]:
+    """A pickled ZScore's attributes. Up to 0.2.0 its warm-up took no memory, and had no bound."""
+    return settings | {"_warmup": min(settings["_warmup"], longest)}
+
+
+def zscore_history(state: list[float], warmup: int) -> list[float]:
+    """Up to 0.2.0 it was a count, a mean and a variance, in the warm-up too.
+
+    Any other state comes back as it is, and so does one that no run could have made.
+    """
+    if len(state) != 3 or min(state) < 0:
+        return state
+    count, mean, variance = state
+    if not count.is_integer() or (count < 1 and mean) or (count < 2 and variance):
+        return state
+    if mean == 0:  # Format 1 recorded zeros. A mean of nothing else would zero the next gradient.
+        return [0.0] * (4 + warmup)
+    if count >= warmup:
+        return state + [0.0] * (1 + warmup)
+    # In place of the norms, evenly spread quantiles of the log-normal with their mean and variance.
+    spread = math.log1p(variance / mean / mean)
+    scores = [NormalDist().inv_cdf((i + 0.5) / count) for i in range(int(count))]
+    seeds = [mean * math.exp(score * math.sqrt(spread) - spread / 2) for score in scores]
+    return [count, 0.0, 0.0, 0.0, *seeds] + [0.0] * (warmup - len(seeds))
+
+
+def pickled_history(saved: tuple[Any, ...]) -> tuple[Any, ...]:
+    """A History's threshold, state and role. Up to 0.2.0 no threshold depended on its role."""
+    if len(saved) == 3:
+        return saved
+    rule, state = saved
+    return rule, zscore_history(state, rule._warmup) if rule._name == "ZScore" else state, False
 
 
 def register() -> None:

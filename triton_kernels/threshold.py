@@ -7,6 +7,11 @@ from .elements import FLOAT64, INF, pointer
 from .header import number
 from .table import THREADS
 
+SEEDS = tl.constexpr(4)
+OUTLIER = tl.constexpr(2.5)
+BURST = tl.constexpr(10.0)
+TO_DEVIATION = tl.constexpr(1.4826)
+
 
 @triton.jit
 def ranked(history: tl.tensor, length: tl.tensor, rank: tl.tensor) -> tl.tensor:
@@ -35,19 +40,24 @@ def ranked(history: tl.tensor, length: tl.tensor, rank: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def percentile_of(history: tl.tensor, length: tl.tensor, q: tl.tensor) -> tl.tensor:
+    position = q / 100.0 * (length - 1).to(tl.float64)
+    rank = position.to(tl.int64)
+    share = position - rank.to(tl.float64)
+    below = ranked(history, length, rank)
+    above = below
+    if share > 0:
+        above = ranked(history, length, rank + 1)
+    return below + (above - below) * share
+
+
+@triton.jit
 def follow_percentile(
     history: tl.tensor, length: tl.tensor, settings: tl.tuple, norm: tl.tensor, records: tl.tensor
 ) -> tl.tensor:
     q, limit, low, high = settings
     if tl.load(history) >= 0:
-        position = q / 100.0 * (length - 1).to(tl.float64)
-        rank = position.to(tl.int64)
-        share = position - rank.to(tl.float64)
-        below = ranked(history, length, rank)
-        above = below
-        if share > 0:
-            above = ranked(history, length, rank + 1)
-        limit = tl.minimum(tl.maximum(below + (above - below) * share, low), high)
+        limit = tl.minimum(tl.maximum(percentile_of(history, length, q), low), high)
     at = tl.full((), 0, tl.int64)
     while records & (at < length):
         index = at + tl.arange(0, THREADS)
@@ -59,30 +69,53 @@ def follow_percentile(
 
 
 @triton.jit
+def take_median(seeds: tl.tensor, length: tl.tensor, keeps: tl.constexpr) -> tl.tensor:
+    """Leaves each number's distance from the median if it ``keeps``, and otherwise zeros."""
+    tl.debug_barrier()  # Every thread has written.
+    median = percentile_of(seeds, length, tl.full((), 50.0, tl.float64))
+    at = tl.full((), 0, tl.int64)
+    while at < length:
+        index = at + tl.arange(0, THREADS)
+        distance = tl.abs(tl.load(seeds + index, index < length, 0.0) - median)
+        tl.debug_barrier()  # Every thread has read what is about to be written.
+        tl.store(seeds + index, distance if keeps else tl.zeros_like(distance), index < length)
+        at += THREADS
+    return median
+
+
+@triton.jit
 def follow_zscore(
-    history: tl.tensor, settings: tl.tuple, norm: tl.tensor, records: tl.tensor
+    history: tl.tensor, length: tl.tensor, settings: tl.tuple, norm: tl.tensor, records: tl.tensor
 ) -> tl.tensor:
     alpha, z, warmup, high = settings
     count, mean, variance = tl.load(history), tl.load(history + 1), tl.load(history + 2)
-    deviation = tl.sqrt(variance)
+    outliers, deviation = tl.load(history + 3), tl.sqrt(variance)
     padded = deviation + tl.full((), 1e-6, tl.float64)
     score = (norm - mean) / padded
     is_spike = (count >= warmup) & (score > z)
     limit = tl.where(is_spike, tl.minimum(mean + deviation * (z * z) / score, high), high)
 
-    count += 1.0
-    if count <= warmup:
-        new_mean = mean + (norm - mean) / count
-        variance += ((norm - mean) * (norm - new_mean) - variance) / count
-    else:
-        capped = tl.minimum(norm, mean + padded * z)
-        new_mean = mean * alpha + capped * (1.0 - alpha)
-        variance = variance * alpha + (capped - new_mean) * (capped - new_mean) * (1.0 - alpha)
     tl.debug_barrier()  # Every thread has read the history.
     if records:
+        count += 1.0
+        if count > warmup:
+            cap = tl.where(z < OUTLIER, z, OUTLIER)
+            outliers = tl.where(norm > mean + padded * cap, outliers + 1.0, 0.0)
+            capped = tl.minimum(norm, mean + padded * tl.where(outliers > BURST, outliers, cap))
+            mean = mean * alpha + capped * (1.0 - alpha)
+            variance = variance * alpha + (capped - mean) * (capped - mean) * (1.0 - alpha)
+        else:
+            seeds = history + SEEDS
+            tl.store(seeds + count.to(tl.int64) - 1, norm)
+            if count == warmup:
+                mean = take_median(seeds, length - SEEDS, keeps=True)
+                deviation = take_median(seeds, length - SEEDS, keeps=False)
+                deviation *= tl.full((), TO_DEVIATION, tl.float64)
+                variance = deviation * deviation
         tl.store(history, count)
-        tl.store(history + 1, new_mean)
+        tl.store(history + 1, mean)
         tl.store(history + 2, variance)
+        tl.store(history + 3, outliers)
     return limit
 
 
@@ -94,7 +127,7 @@ def follow(threshold: tl.tensor, norm: tl.tensor, found_inf: tl.tensor) -> tl.te
     settings = number(at), number(at + 1), number(at + 2), number(at + 3)
     records = (norm > 0) & (found_inf == 0)  # A norm of zero says nothing about scale.
     if tl.load(threshold + 2) != 0:
-        limit = follow_zscore(history, settings, norm, records)
+        limit = follow_zscore(history, length, settings, norm, records)
     else:
         limit = follow_percentile(history, length, settings, norm, records)
     return limit

@@ -32,7 +32,9 @@ inline Verdict decide(Request request, const Thresholds& thresholds, Norms norms
     double* history = threshold->history;
     if (!history || !is_recorded(norm, verdict.found_inf)) continue;
     if (threshold->is_zscore) {
-      record_zscore(*threshold, norm);
+      record_zscore(*threshold, norm, ranked, [](int64_t n, auto write) {
+        for (int64_t i = 0; i < n; ++i) write(i);
+      });
     } else {
       *std::copy(history + 1, history + threshold->length, history) = norm;
     }

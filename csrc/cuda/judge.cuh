@@ -53,13 +53,22 @@ struct Ranked {
   }
 };
 
+struct ForEach {
+  template <class Write>
+  __device__ void operator()(int64_t n, Write write) const {
+    __syncthreads();  // Every thread has read what is about to be written.
+    for (int64_t i = threadIdx.x; i < n; i += kThreads) write(i);
+    __syncthreads();
+  }
+};
+
 // Gives the limit, then adds the norm to the history. Every thread must call it.
 __device__ __forceinline__ double follow(const Threshold& threshold, double norm, bool found_inf) {
   const double limit = limit_of(threshold, norm, Ranked{});
   __syncthreads();  // Every thread has read the history.
   if (!is_recorded(norm, found_inf)) return limit;
   if (threshold.is_zscore) {
-    if (threadIdx.x == 0) record_zscore(threshold, norm);
+    record_zscore(threshold, norm, Ranked{}, ForEach{});
     return limit;
   }
   for (int64_t tile = 0; tile < threshold.length; tile += kThreads) {

@@ -59,7 +59,9 @@ Threshold threshold_of(py::handle history, DLDevice device, py::list& kept) {
   } else {
     threshold.percentile = {setting(1), setting(2), setting(3), setting(4)};
   }
-  const DLTensor state = state_of(history, device, kDLFloat, threshold.is_zscore ? 3 : 1, kept);
+  const int64_t shortest =
+      threshold.is_zscore ? ZScore::kSeeds + static_cast<int64_t>(threshold.zscore.warmup) : 1;
+  const DLTensor state = state_of(history, device, kDLFloat, shortest, kept);
   threshold.history = static_cast<double*>(state.data), threshold.length = state.shape[0];
   return threshold;
 }

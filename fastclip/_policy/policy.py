@@ -37,7 +37,7 @@ _HISTORIES = {"threshold": "max_norm", "skip_threshold": "skip_above"}
 
 def _in_request(limit: Limit, name: str) -> Scalar | History:
     if isinstance(limit, Threshold):
-        return History(limit)
+        return History(limit, skips=name == "skip_above")
     return inf if limit is None else as_limit(limit, name)
 
 

@@ -157,7 +157,12 @@ struct ScalarPercentile {
 struct ScalarZScore {
   ZScore rule;
   std::vector<double> seeds;
-  double mean = 0, variance = 0;
+  double mean = 0, variance = 0, outliers = 0;
+
+  static double median(std::vector<double> norms) {
+    std::sort(norms.begin(), norms.end());
+    return (norms[(norms.size() - 1) / 2] + norms[norms.size() / 2]) / 2;
+  }
 
   double limit(double norm) const {
     const double score = (norm - mean) / (std::sqrt(variance) + 1e-6);
@@ -167,11 +172,15 @@ struct ScalarZScore {
   void record(double norm) {
     if (seeds.size() < rule.warmup) {
       seeds.push_back(norm);
-      mean = std::accumulate(seeds.begin(), seeds.end(), 0.0) / seeds.size(), variance = 0;
-      for (double x : seeds) variance += (x - mean) * (x - mean) / seeds.size();
+      mean = median(seeds);
+      std::vector<double> distances;
+      for (double x : seeds) distances.push_back(std::fabs(x - mean));
+      variance = std::pow(1.4826 * median(distances), 2);
       return;
     }
-    norm = std::min(norm, mean + rule.z * (std::sqrt(variance) + 1e-6));
+    const double deviation = std::sqrt(variance) + 1e-6, cap = std::min(rule.z, 2.5);
+    outliers = (norm - mean) / deviation > cap ? outliers + 1 : 0;
+    norm = std::min(norm, mean + (outliers > 10 ? outliers : cap) * deviation);
     mean += (1 - rule.alpha) * (norm - mean);
     variance += (1 - rule.alpha) * ((norm - mean) * (norm - mean) - variance);
   }
@@ -181,9 +190,9 @@ struct ScalarZScore {
 void check_decisions(size_t window, double q, bool percentile_clips) {
   ScalarPercentile percentile{{q, 1.25, 1.1, 30}, window, {}};
   ScalarZScore zscore{{0.9, 2, 5, 50}, {}};
-  std::vector<double> ranks(window, -1), moments(3);
+  std::vector<double> ranks(window, -1), moments(ZScore::kSeeds + 5);
   Threshold by_rank{ranks.data(), static_cast<int64_t>(window), false, {percentile.rule}};
-  Threshold by_score{moments.data(), 3, true, {}};
+  Threshold by_score{moments.data(), ZScore::kSeeds + 5, true, {}};
   by_score.zscore = zscore.rule;
   const Thresholds thresholds =
       percentile_clips ? Thresholds{by_rank, by_score} : Thresholds{by_score, by_rank};

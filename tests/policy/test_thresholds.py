@@ -52,16 +52,19 @@ def test_percentile(arithmetic, q, window):
 
 
 @pytest.mark.parametrize(
-    ("alpha", "z", "warmup", "high"), [(0.97, 2.5, 25, inf), (0.8, 1.0, 1, 3.0)]
+    ("alpha", "z", "warmup", "high"),
+    [(0.97, 2.5, 25, inf), (0.8, 1.0, 1, 3.0), (0.9, 7.0, 6, inf)],
 )
 def test_zscore(arithmetic, alpha, z, warmup, high):
-    norms = spiky(150)
-    m, v, expected = np.mean(norms[:warmup]), np.var(norms[:warmup]), [high] * warmup
+    norms = spiky(150) + [100 * norm for norm in spiky(40)]
+    m, k, c, expected = np.median(norms[:warmup]), 0, min(z, 2.5), [high] * warmup
+    v = (1.4826 * np.median(np.abs(norms[:warmup] - m))) ** 2
     for n in norms[warmup:]:
         d = np.sqrt(v) + 1e-6
         s = (n - m) / d
         expected.append(min(m + z**2 * np.sqrt(v) / s, high) if s > z else high)
-        u = min(n, m + z * d)
+        k = k + 1 if s > c else 0
+        u = min(n, m + (k if k > 10 else c) * d)
         m = alpha * m + (1 - alpha) * u
         v = alpha * v + (1 - alpha) * (u - m) ** 2
     assert min(expected) < high
@@ -77,11 +80,97 @@ def test_a_bad_zero_or_empty_step_leaves_no_trace(arithmetic, rule, gap):
     assert limits[:3] + limits[4:21] + limits[22:] == Run(rule).limits(norms)
 
 
-def test_zscore_catches_up_with_a_lasting_rise():
-    norms = np.random.default_rng(0).uniform(0.95, 1.05, 600) * np.repeat([1, 2], [100, 500])
-    limits = Run(fastclip.ZScore()).limits(norms.tolist())
-    assert limits[100] < 1.1
-    assert set(limits[300:]) == {inf}
+def healthy(count, seed, spread=0.25):
+    return np.random.default_rng(seed).lognormal(0, spread, count).tolist()
+
+
+def skipper(rule):
+    return fastclip.optim.SGD([torch.zeros(1, requires_grad=True)], skip_above=rule)
+
+
+def skips(optimizer, norms):
+    weight, skipped = optimizer.param_groups[0]["params"][0], []
+    for norm in norms:
+        weight.grad = torch.tensor([norm])
+        optimizer.step()
+        skipped.append(bool(optimizer.last_clip.skipped))
+    return skipped
+
+
+@pytest.mark.parametrize("seed", range(5))
+class TestZScoreOnRandomNorms:
+    @pytest.mark.parametrize("spread", [0.25, 0.5])
+    def test_few_healthy_steps_are_skipped(self, seed, spread):
+        assert sum(skips(skipper(fastclip.ZScore()), healthy(2000, seed, spread))) < 10
+
+    @pytest.mark.parametrize("z", [None, 10])
+    @pytest.mark.parametrize(("spread", "spike"), [(0.0, 2.0), (0.25, 10.0), (0.5, 100.0)])
+    def test_each_burst_of_ten_is_skipped_whole(self, seed, z, spread, spike):
+        norms = (healthy(100, seed, spread) + [spike] * 10) * 2
+        assert skips(skipper(fastclip.ZScore(z=z)), norms)[100:] == [
+            *[True] * 10,
+            *[False] * 100,
+            *[True] * 10,
+        ]
+
+    @pytest.mark.parametrize("wild", [[0], [24], [0, 1, 2, 3, 4], [3, 11, 19]], ids=str)
+    @pytest.mark.parametrize("later", [0, 40])
+    def test_wild_norms_in_the_warm_up_hide_no_spike(self, seed, wild, later):
+        norms = [1000.0 if i in wild else x for i, x in enumerate(healthy(25 + later, seed))]
+        assert skips(skipper(fastclip.ZScore()), [*norms, 100.0])[-1]
+        assert Run(fastclip.ZScore()).limits([*norms, 100.0])[-1] < 2
+
+    @pytest.mark.parametrize(("level", "spread"), [(1, 0.25), (0.01, 0.01), (1, 0.0), (1e4, 0.0)])
+    def test_a_lasting_tenfold_rise_gets_through(self, seed, level, spread):
+        norms = (healthy(200, seed, spread) * np.repeat([level, 10.0 * level], 100)).tolist()
+        skipped = skips(skipper(fastclip.ZScore()), norms)
+        assert skipped[100]
+        assert not any(skipped[150:])
+        limits = Run(fastclip.ZScore()).limits(norms)
+        assert limits[100] < 2 * level
+        assert min(limits[150:]) > 8 * level
+
+
+def test_the_default_z_depends_on_the_role(arithmetic):
+    norms = [x * (1 + i % 30 / 10 * (i % 7 == 0)) for i, x in enumerate(spiky(120))]
+    assert Run(fastclip.ZScore()).limits(norms) == Run(fastclip.ZScore(z=2.5)).limits(norms)
+    narrow, wide = (skips(skipper(fastclip.ZScore(z=z)), norms) for z in (2.5, 10))
+    assert narrow != wide
+    optimizer = skipper(fastclip.ZScore())
+    assert skips(pickle.loads(pickle.dumps(optimizer)), norms) == wide
+    assert skips(optimizer, norms) == wide
+
+
+def test_equal_settings_make_equal_thresholds():
+    def all_different():
+        window = {"q": 50, "window": 5, "initial": 1}
+        others = [{}, {"q": 9}, {"window": 6}, {"initial": 2}, {"low": 1}, {"high": 3}]
+        scores = [{}, {"alpha": 0.5}, {"z": 2.5}, {"z": 10}, {"warmup": 3}, {"high": 3}]
+        percentiles = [fastclip.Percentile(**window | each) for each in others]
+        return [*percentiles, *(fastclip.ZScore(**each) for each in scores), 1.0, None]
+
+    rules = all_different()
+    for twins in (all_different(), pickle.loads(pickle.dumps(rules))):
+        assert [[a == b for a in rules] for b in twins] == np.eye(len(rules)).tolist()
+        assert list(map(hash, twins)) == list(map(hash, rules))
+
+
+def test_thresholds_stay_equal_through_cloudpickle():
+    cloudpickle = pytest.importorskip("cloudpickle")
+    assert set(cloudpickle.loads(cloudpickle.dumps(RULES))) == set(RULES)
+
+
+@pytest.mark.parametrize("stop", [0, 4, 7, 8, 12])
+@pytest.mark.parametrize("warmup", [1, 5, 20])
+def test_a_history_goes_on_under_another_warmup(stop, warmup):
+    norms, first = spiky(50), Run(fastclip.ZScore(warmup=8))
+    first.limits(norms[:stop])
+    second = Run(fastclip.ZScore(warmup=warmup))
+    second.clipper.load_state_dict(first.clipper.state_dict())
+    if stop < 8:
+        first = Run(fastclip.ZScore(warmup=warmup))
+        first.limits(norms[max(0, stop - warmup + 1) : stop])
+    assert second.limits(norms[stop:]) == first.limits(norms[stop:])
 
 
 @pytest.mark.parametrize("rule", RULES)
@@ -110,6 +199,21 @@ def test_format_version_1_loads():
         assert run.limits([18.0]) == pytest.approx([limit])
 
 
+@pytest.mark.parametrize("stop", [1, 2, 12, 24])
+def test_a_warm_up_that_was_saved_as_moments_ends_on_time(stop):
+    norms, run = healthy(25, 0), Run(fastclip.ZScore())
+    saved = {"rule": "ZScore", "state": [stop, np.mean(norms[:stop]), np.var(norms[:stop])]}
+    run.clipper.load_state_dict({"format_version": 2, "threshold": saved})
+    assert set(run.limits([*norms[stop:-1], 100.0])) == {inf}
+    expected = Run(fastclip.ZScore()).limits([*norms[:-1], 100.0, 3.0])[-1]
+    assert run.limits([3.0]) == pytest.approx([expected], rel=0.1)
+
+
+def test_a_pickle_from_before_warmup_had_a_bound_opens():
+    stored = pickle.dumps(fastclip.ZScore(warmup=123_456), protocol=0)
+    assert pickle.loads(stored.replace(b"123456", b"9" * 15)) == fastclip.ZScore(warmup=10**6)
+
+
 def test_a_norm_after_only_zeros_passes_whole(arithmetic):
     assert Run(fastclip.ZScore()).limits([0.0] * 30 + [1.0])[-1] == inf
 
@@ -125,6 +229,9 @@ def test_format_1_may_have_recorded_only_zeros():
     [
         *(("ZScore", each) for each in ([9, -1, 1], [9, 1, -1], [-9, 1, 1], [9.5, 1, 1])),
         *(("ZScore", each) for each in ([0, 1, 0], [1, 1, 1], [9, nan, 1])),
+        *(("ZScore", each) for each in ([], [9, 1, 1, 0], [9, 1, -1, 0, 0], [9, 0, 0, 0, 0])),
+        *(("ZScore", each) for each in ([9, 1, 1, 0, 1], [9, 1, 1, 0.5, 0], [1.5, 1, 1, 0, 0])),
+        *(("ZScore", [1, *each]) for each in ([0, 0, 0, 0, 0], [0, 0, 0, 1, 1], [1, 0, 0, 1, 0])),
         *(("Percentile", each) for each in ([1, -1, 1], [-2, 1, 1], [1, 1, -1], [1, inf, 1])),
         *(("skips", each) for each in ([1, 2], [-1, -1], [1.0, 0], None)),
     ],
@@ -169,6 +276,7 @@ def test_state_that_does_not_fit():
         {"alpha": 2},
         {"z": 0},
         {"warmup": 0},
+        {"warmup": 10**9},
     ],
 )
 def test_bad_settings(settings):

@@ -112,7 +112,7 @@ def test_thresholds_clip_a_spike(target, rule):
     for norm in (1.0, 2.0, nan, 3.0, 100.0):
         grad.fill_(norm)
         result = clipper.clip_()
-    spike = 2 + 2.5**2 * (2 / 3) ** 0.5 / (98 / (2 / 3) ** 0.5)
+    spike = 2 + 2.5**2 * 1.4826 / (98 / 1.4826)
     expected = 2 if isinstance(rule, fastclip.Percentile) else spike
     assert_norm(result.max_norm, expected)
     assert_norm(grad[0], expected)
@@ -218,21 +218,38 @@ def test_a_percentile_of_any_window(target, q, window):
     torch.testing.assert_close(clipper.state_dict()["threshold"]["state"].cpu(), norms[4:])
 
 
-def test_a_zscore_moves_as_on_the_torch_back_end(target):
+@pytest.mark.parametrize(("z", "warmup"), [(1.5, 3), (10, 4)])
+def test_a_zscore_moves_as_on_the_torch_back_end(target, z, warmup):
     def limits():
-        grad, rule = torch.zeros(1, device=target.device), fastclip.ZScore(warmup=3, z=1.5)
+        grad, rule = torch.zeros(1, device=target.device), fastclip.ZScore(warmup=warmup, z=z)
         clipper, found = clipper_for([grad], rule, norm_type=inf), []
-        for norm in (0.0, 1.1, 1.3, 0.9, 30.0, inf, 1.0, 0.0, 2.7, 1.2):
+        for norm in (0.0, 1.1, 1.3, 0.9, 30.0, inf, 1.0, 0.0, 2.7, 1.2, *[90.0] * 12):
             grad.fill_(norm)
             found.append(clipper.clip_().max_norm.item())
         return found, clipper.state_dict()["threshold"]["state"].tolist()
 
     with fastclip.use_backend("torch"):
         expected = limits()
-    assert expected[1][0] == 7
+    assert (expected[1][0], expected[1][3]) == (19, 12)
     found = limits()
     assert found[0] == expected[0]
     assert found[1] == pytest.approx(expected[1], rel=1e-14)
+
+
+@pytest.mark.parametrize("warmup", [1, 2, 514])
+def test_a_zscore_ends_a_warm_up_of_any_length(target, warmup):
+    grad = torch.zeros(1, dtype=torch.float64, device=target.device)
+    clipper = clipper_for([grad], fastclip.ZScore(warmup=warmup))
+    norms = (torch.randn(warmup).double() * 4).round().exp()  # With ties, and far apart.
+    state = clipper.state_dict()
+    state["threshold"]["state"][0], state["threshold"]["state"][4:-1] = warmup - 1, norms[:-1]
+    clipper.load_state_dict(state)
+    grad.fill_(norms[-1].item())
+    clipper.clip_()
+    median = norms.quantile(0.5).item()
+    variance = (1.4826 * (norms - median).abs().quantile(0.5).item()) ** 2
+    expected = pytest.approx([warmup, median, variance] + [0] * (1 + warmup), rel=1e-14)
+    assert clipper.state_dict()["threshold"]["state"].tolist() == expected
 
 
 def test_master_weights_keep_a_change_to_either_side(target):

@@ -264,7 +264,7 @@ def test_decisions_have_the_bits_of_torchs(device, limits, dtype):
     ours, theirs = ([*map(History, limits), Skips(1)] for _ in range(2))
     for each in ours:
         each.follow(batch.device)
-    for norm in [1.1, 0.0, 2.3, 2.3, inf, nan, 1.7, 90.0, 1e300, 2.3, 0.4, 3.1]:
+    for norm in [1.1, 0.0, 2.3, 2.3, inf, nan, 1.7, 90.0, 1e300, 2.3, 0.4, 3.1, *[80.0] * 12]:
         norms = torch.tensor([norm * 2, norm], dtype=DOUBLE)
         request, twin = (
             Request(max_norm=each[0], skip_above=each[1], skips=each[2]) for each in (ours, theirs)
