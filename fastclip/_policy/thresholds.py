@@ -27,6 +27,13 @@ def _as_window(value: int, name: str) -> int:
     return count
 
 
+def _root(variance: Tensor) -> Tensor:
+    """torch's real square root on a CPU can miss the last bit, and its complex one does not."""
+    if variance.is_cpu and not torch.compiler.is_compiling():
+        return torch.sqrt(variance + 0j).real
+    return torch.sqrt(variance)
+
+
 def _percentile(norms: Tensor, q: float) -> Tensor:
     position = q / 100 * (len(norms) - 1)
     ranked = torch.msort(norms)
@@ -189,7 +196,7 @@ class ZScore(Threshold):
         return [count, mean, variance, outliers, *seeds] + [0.0] * (self._warmup - len(seeds))
 
     def _limit(self, state: Tensor, norm: Tensor, *, skips: bool) -> Tensor:
-        count, mean, deviation = state[0], state[1], torch.sqrt(state[2])
+        count, mean, deviation = state[0], state[1], _root(state[2])
         z, score = self._spike_score(skips=skips), (norm - mean) / (deviation + 1e-6)
         spike = (count >= self._warmup) & (score > z)
         limit = mean + deviation * (z * z) / torch.where(spike, score, 1.0)
@@ -197,7 +204,7 @@ class ZScore(Threshold):
 
     def _next_state(self, state: Tensor, norm: Tensor) -> Tensor:
         count, mean, variance, outliers = state[0] + 1, state[1], state[2], state[3]
-        padded, cap = torch.sqrt(variance) + 1e-6, min(self._z or _OUTLIER, _OUTLIER)
+        padded, cap = _root(variance) + 1e-6, min(self._z or _OUTLIER, _OUTLIER)
         outliers = torch.where(norm > mean + padded * cap, outliers + 1, 0.0)
         capped = torch.minimum(norm, mean + padded * torch.where(outliers > _BURST, outliers, cap))
         mean = mean * self._alpha + capped * (1 - self._alpha)

@@ -1,7 +1,6 @@
 // The optimizers' kernels and the decision before them against scalar loops, on buffers of exactly
 // the right size. The rules are written out again here, in the textbook's order and in float64.
 #include <deque>
-#include <numeric>
 
 #include "buffers.h"
 #include "cpu/decide.h"

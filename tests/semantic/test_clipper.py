@@ -231,9 +231,7 @@ def test_a_zscore_moves_as_on_the_torch_back_end(target, z, warmup):
     with fastclip.use_backend("torch"):
         expected = limits()
     assert (expected[1][0], expected[1][3]) == (19, 12)
-    found = limits()
-    assert found[0] == expected[0]
-    assert found[1] == pytest.approx(expected[1], rel=1e-14)
+    assert limits() == expected
 
 
 @pytest.mark.parametrize("warmup", [1, 2, 514])
