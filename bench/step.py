@@ -1,4 +1,4 @@
-"""The whole step on CPU, a clip and then the optimizer: `python -m bench.step [TABLE...]`.
+"""A clip and then the optimizer on CPU, called back to back: `python -m bench.step [TABLE...]`.
 
 Every step really clips. fastclip alternates with one peer at a time: the peers share torch's code,
 so in one race they would keep it in the caches for each other. DeepSpeed's CPU Adam and
@@ -20,7 +20,7 @@ from torch import Tensor, nn
 
 import fastclip
 from bench.memory import peak_bytes
-from bench.timing import Timing, race
+from bench.timing import Timing, beside, print_table, race
 from bench.workloads import WORKLOADS
 
 MAX_NORM = 1.0
@@ -73,10 +73,6 @@ def deepspeed_adam() -> Any:
     with redirect_stdout(stderr):
         from deepspeed.ops.adam import DeepSpeedCPUAdam
     return DeepSpeedCPUAdam
-
-
-def beside(theirs: Timing, ours: Timing) -> str:
-    return f"{theirs}, **{theirs.median / ours.median:.3g}x**"
 
 
 def adamw(names: list[str], seconds: float) -> Iterator[Row]:
@@ -237,10 +233,7 @@ def main() -> None:
         parser.error(f"no such table: {', '.join(sorted(unknown))}")
     torch.set_num_threads(options.threads)
     for table in map(TABLES.__getitem__, options.tables or TABLES):
-        for i, row in enumerate(table(options.workloads, options.seconds)):
-            if i == 0:
-                print(f"\n{table.__doc__}\n\n| {' | '.join(row)} |\n{'|---' * len(row)}|")
-            print(f"| {' | '.join(row.values())} |", flush=True)
+        print_table(table.__doc__, table(options.workloads, options.seconds))
 
 
 if __name__ == "__main__":

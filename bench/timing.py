@@ -3,7 +3,7 @@
 import random
 import statistics
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import NamedTuple
 
 
@@ -23,6 +23,17 @@ class Timing(NamedTuple):
         unit, scale = next((u for u in units if self.median * u[1] >= 0.9995), units[-1])
         spread = (self.high - self.low) / 2 / self.median
         return f"{self.median * scale:.3g} {unit} ±{spread:.0%}"
+
+
+def beside(theirs: Timing, ours: Timing) -> str:
+    return f"{theirs}, **{theirs.median / ours.median:.3g}x**"
+
+
+def print_table(title: str | None, rows: Iterable[dict[str, str]]) -> None:
+    for i, row in enumerate(rows):
+        if i == 0:
+            print(f"\n{title}\n\n| {' | '.join(row)} |\n{'|---' * len(row)}|")
+        print(f"| {' | '.join(row.values())} |", flush=True)
 
 
 def race(

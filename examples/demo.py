@@ -31,11 +31,11 @@ class Run:
         self.optimizer.step()
 
     def step(self, text: torch.Tensor) -> float:
-        self.optimizer.zero_grad()
         loss = self.model(text)
         loss.backward()
         start = time.perf_counter()
         self.update()
+        self.optimizer.zero_grad()
         self.seconds.append(time.perf_counter() - start)
         return loss.item()
 
@@ -69,8 +69,9 @@ def main() -> int:
     theirs, ours = (statistics.median(run.seconds) * 1e6 for run in runs)
     print(f"\n{clipped} of {steps} steps clipped. The losses differ by at most {gap:.1e}.")
     print(
-        f"The clip and AdamW's step took {theirs:.0f} us with torch's fused optimizer "
-        f"and {ours:.0f} us with fastclip: {theirs / ours:.1f} times faster."
+        f"Inside the loop, the clip, AdamW and zero_grad took {theirs:.0f} us with torch's fused "
+        f"optimizer and {ours:.0f} us with fastclip: {theirs / ours:.1f} times faster, on the "
+        f"{fastclip.info()['cpu_isa']} kernels."
     )
     # The norms differ in their last bits, and training slowly magnifies that.
     return 0 if gap < 0.01 else 1

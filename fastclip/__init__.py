@@ -8,7 +8,6 @@ from fastclip._backends.choice import use_backend
 from fastclip._clip.adaptive import adaptive_clip_grad_
 from fastclip._clip.coalesce import coalesce_grads_
 from fastclip._clip.dropins import (
-    clip_grad_norm,
     clip_grad_norm_,
     clip_grad_value_,
     clip_grads_with_norm_,
@@ -18,9 +17,10 @@ from fastclip._clip.flat import flat_grads, set_grads_from_flat
 from fastclip._clip.patch import patch, unpatch
 from fastclip._clip.stats import GradStats, grad_stats
 from fastclip._info import info
+from fastclip._policy.result import ClipResult
 from fastclip._policy.thresholds import Percentile, Threshold, ZScore
 from fastclip._version import __version__
-from fastclip.optim._clipper import Clipper, ClipResult
+from fastclip.optim._clipper import Clipper
 from fastclip.optim._master import MasterWeights
 
 __all__ = [
@@ -33,7 +33,6 @@ __all__ = [
     "ZScore",
     "__version__",
     "adaptive_clip_grad_",
-    "clip_grad_norm",
     "clip_grad_norm_",
     "clip_grad_value_",
     "clip_grads_with_norm_",

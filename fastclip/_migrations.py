@@ -4,8 +4,13 @@ import math
 import sys
 from collections import namedtuple
 from collections.abc import Mapping
+from itertools import product
+from numbers import Real
 from statistics import NormalDist
+from types import ModuleType
 from typing import Any
+
+import torch
 
 FORMAT_VERSION = 1
 
@@ -48,27 +53,134 @@ def zscore_history(state: list[float], warmup: int) -> list[float]:
     return [count, 0.0, 0.0, 0.0, *seeds] + [0.0] * (warmup - len(seeds))
 
 
-def pickled_history(saved: tuple[Any, ...]) -> tuple[Any, ...]:
-    """A History's threshold, state and role. Up to 0.2.0 no threshold depended on its role."""
-    if len(saved) == 3:
-        return saved
-    rule, state = saved
-    return rule, zscore_history(state, rule._warmup) if rule._name == "ZScore" else state, False
+class _Stored:
+    """Stands in for a private class that no longer pickles itself, and keeps its state."""
+
+    def __setstate__(self, state: Any) -> None:
+        self.state = state
+
+
+class _ResultTuple(tuple[Any, ...]):
+    """Up to 0.2.0 a ClipResult was five fields, and from 0.2.0 it had `skipped` beside them."""
+
+    def __new__(cls, *fields: Any) -> Any:
+        from fastclip import ClipResult
+
+        result = ClipResult((*fields, fields[-1], fields[-1].float()))
+
+        def set_state(state: dict[str, Any]) -> None:
+            if state.get("_skipped") is not None:
+                result._findings = result._report._replace(skipped=state["_skipped"])
+
+        vars(result)["__setstate__"] = set_state  # pickle looks for it on the instance.
+        return result
+
+
+def _history(limit: Any) -> dict[str, Any] | None:
+    if not isinstance(limit, _Stored):
+        return None
+    return {"rule": limit.state[0]._name, "state": limit.state[1]}
+
+
+def _max_norm(limit: Any) -> Any:
+    """A Clipper could have a limit of 0. As a tensor it still can."""
+    return torch.zeros(()) if isinstance(limit, Real) and limit == 0 else limit
+
+
+def policy(state: dict[str, Any]) -> dict[str, Any]:
+    """A pickled Policy's attributes. In 0.2.0 they were its request's fields."""
+    if "options" in state:
+        return state
+    request, (max_skips, counts) = state["request"], state["skips"].state
+    # An infinite `clip_value` shows only in that it made an optimizer measure.
+    is_given = state["has_others"] and state["skip_above"] is max_skips is None
+    clamps = is_given or request["clip_value"] != math.inf
+    options = {
+        "max_norm": _max_norm(state["max_norm"]),
+        "norm_type": request["order"],
+        "clip_value": request["clip_value"] if clamps else None,
+        "skip_above": state["skip_above"],
+        "max_skips": max_skips,
+    }
+    saved = {
+        "threshold": _history(request["max_norm"]),
+        "skip_threshold": _history(request["skip_above"]),
+        "skips": counts,
+    }
+    return state | {"options": options, "always": False, "saved": saved}
+
+
+def clipper(state: dict[str, Any]) -> dict[str, Any]:
+    """A pickled Clipper's attributes. In 0.1.0 it had no Policy."""
+    if "_policy" not in state:
+        from fastclip._policy.policy import Policy
+
+        history, limit, bound = (state.pop(key) for key in ("_history", "_max_norm", "_clip_value"))
+        options = {
+            "max_norm": _max_norm(limit) if history is None else history.state[0],
+            "norm_type": state.pop("_order"),
+            "clip_value": None if bound == math.inf else bound,
+        }
+        state["_policy"] = Policy(options, state.pop("_process_group"))
+        state["_policy"].load({"threshold": _history(history)})
+    state["_policy"].always = state["_policy"].measures = True
+    return state
+
+
+def callback(state: dict[str, Any]) -> dict[str, Any]:
+    """A pickled ClipCallback's attributes. In 0.2.0 its Policy kept the last trainer's limit."""
+    if "_options" not in state:
+        return state
+    state["_policy"].always = True
+    state["_policy"].assign(state.pop("_options") | {"max_norm": state.pop("_max_norm")})
+    state["depth"] = state.pop("_depth")
+    return {key: each for key, each in state.items() if key not in ("_shadows", "_clipper")}
+
+
+def optimizer(state: dict[str, Any], key: str) -> dict[str, Any]:
+    """A pickled optimizer's attributes. In format 1 its `defaults` lacked the options."""
+    own = state[key]
+    if own["format_version"] == 1:
+        added = {"process_group": None, "master_weights": own["master_weights"]}
+        added |= {
+            name[1:]: state[name] for name in ("_damping", "_memory", "_decay") if name in state
+        }
+        state["defaults"] |= own["policy"].options | added
+        _drop_options(state["param_groups"])
+    return state
+
+
+def _drop_options(groups: list[dict[str, Any]]) -> None:
+    """In format 1 an option in a group was ZeroRedundancyOptimizer's copy of the constructor's."""
+    options = "max_norm norm_type clip_value skip_above max_skips master_weights"
+    for group, name in product(groups, options.split()):
+        group.pop(name, None)
+
+
+def optimizer_groups(groups: list[dict[str, Any]], key: str) -> Any:
+    """Brings a state's groups up to date, and gives the text of its history, if it has one."""
+    text = groups[0].get(key)
+    if isinstance(text, list):  # As ZeroRedundancyOptimizer saved format 1.
+        _drop_options(groups)
+        return text[0] if text else None
+    if isinstance(text, str) and text.startswith('{"format_version": 1,'):
+        _drop_options(groups)
+    return text
 
 
 def register() -> None:
-    """Gives pickle the modules that releases up to 0.2.0 had."""
-    moved = {
-        "_clipper": "optim._clipper",
-        "_master": "optim._master",
-        "_result": "_policy.result",
-        "_skips": "_policy.skips",
-        "_stats": "_clip.stats",
-        "_thresholds": "_policy.thresholds",
-    }
-    for old, new in moved.items():
-        sys.modules[f"fastclip.{old}"] = sys.modules[f"fastclip.{new}"]
-    vars(sys.modules["fastclip._policy"])["Policy"] = sys.modules["fastclip._policy.policy"].Policy
+    """Gives pickle the names that releases up to 0.2.0 had."""
+    import fastclip
+    from fastclip._policy.policy import Policy
+    from fastclip.optim._master import _Pair
+
+    private = {"ClipResult": _ResultTuple, "History": _Stored, "Skips": _Stored, "_Pair": _Pair}
+    for name in ("_clipper", "_master", "_result", "_skips", "_stats", "_thresholds"):
+        module = sys.modules[f"fastclip.{name}"] = ModuleType(f"fastclip.{name}")
+        vars(module).update(
+            {each: vars(fastclip).get(each) for each in fastclip.__all__}, **private
+        )
+    vars(sys.modules["fastclip._policy"])["Policy"] = Policy
 
 
 def register_per_sample() -> None:

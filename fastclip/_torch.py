@@ -7,6 +7,7 @@ import contextlib
 import gc
 import importlib
 import sys
+import traceback
 import warnings
 from collections.abc import Sequence
 from itertools import repeat
@@ -77,10 +78,54 @@ _profiling = find("torch.autograd:_profiler_enabled")
 _knows_hooks = None not in (_pre_hooks, _post_hooks, _profiling)
 
 
-def pre_hooks(optimizer: Any) -> int:
-    """How many hooks run before the optimizer's step. Unknown ones count as many."""
-    own = getattr(optimizer, "_optimizer_step_pre_hooks", None)
-    return len(own) + len(_pre_hooks) if _knows_hooks and own is not None else sys.maxsize
+is_profiling = _profiling or (lambda: True)
+_FakeTensor = find("torch._subclasses:FakeTensor") or ()
+
+
+def is_fake(tensor: Tensor) -> bool:
+    return isinstance(tensor, _FakeTensor)
+
+
+def caller(module: str, name: str) -> Any:
+    """The instance of that public class which has a method on the call stack, or None."""
+    if module in sys.modules:
+        kind = getattr(sys.modules[module], name)
+        for frame, _ in traceback.walk_stack(sys._getframe(1)):
+            is_method = frame.f_code.co_varnames[:1] == ("self",)
+            if is_method and isinstance(found := frame.f_locals.get("self"), kind):
+                return found
+    return None
+
+
+def is_making_state() -> bool:
+    """Whether this is the step on zeros by which a distributed checkpoint makes a rank's state."""
+    module = "torch.distributed.checkpoint.state_dict"
+    if module not in sys.modules:
+        return False
+    maker = find(f"{module}:_init_optim_state", "every rank needs optimizer state to be saved")
+    codes = (frame.f_code for frame, _ in traceback.walk_stack(sys._getframe(1)))
+    return maker is not None and maker.__code__ in codes
+
+
+def is_intercepted(optimizer: Any) -> bool:
+    """Whether something runs before the class's own step, other than a scheduler's counter."""
+    own = optimizer.__dict__
+    if not _knows_hooks or _pre_hooks or own.get("_optimizer_step_pre_hooks", True):
+        return True
+    if (step := own.get("step")) is None:
+        return False
+    name = "__wrapped__" if "_wrapped_by_lr_sched" in getattr(step, "__dict__", ()) else "__func__"
+    return getattr(step, name, None) is not type(optimizer).step
+
+
+def mark_called(optimizer: Any) -> None:
+    """Keeps a scheduler from taking a step that we took, or skipped, for a wrong order of calls."""
+    optimizer._opt_called = True
+
+
+def set_takes_scale(optimizer: Any, takes: bool) -> None:
+    """If so, GradScaler leaves the unscaling and the skip to the optimizer."""
+    optimizer._step_supports_amp_scaling = takes
 
 
 def is_observed(optimizer: Any) -> bool:
@@ -179,14 +224,18 @@ def loss_scale(scaler: GradScaler, optimizer: object) -> Tensor:
     return scaler._scale
 
 
+def has_unscaled(scaler: GradScaler) -> bool:
+    """The scaler knows its optimizers only by `id`, so which gradients it was cannot be told."""
+    states = scaler._per_optimizer_states.values()
+    return any(state["stage"] is not grad_scaler.OptState.READY for state in states)
+
+
 def scale_of_all(scaler: GradScaler) -> Tensor | None:
     """The scale that every gradient still carries, or None if the scaler is off."""
     check_scaler(scaler)
     if not scaler.is_enabled():
         return None
-    # The scaler knows its optimizers only by `id`, so which gradients they hold cannot be told.
-    states = scaler._per_optimizer_states.values()
-    if any(state["stage"] is not grad_scaler.OptState.READY for state in states):
+    if has_unscaled(scaler):
         raise RuntimeError(
             "the scaler has already unscaled gradients since its last update(): measure before "
             "unscale_(), the clip and the step, or pass no `scaler` after them"
@@ -194,12 +243,12 @@ def scale_of_all(scaler: GradScaler) -> Tensor | None:
     return loss_scale(scaler, None)
 
 
-def mark_unscaled(scaler: GradScaler, optimizer: object, found_inf: Tensor) -> None:
+def set_stage(scaler: GradScaler, optimizer: object, stage: str, found_inf: Tensor) -> None:
     """``found_inf`` is float32, and the scaler's from now on: ``update`` adds to it in place."""
-    scaler._per_optimizer_states[id(optimizer)] = {
-        "stage": grad_scaler.OptState.UNSCALED,
-        "found_inf_per_device": {found_inf.device: found_inf},
-    }
+    state = scaler._per_optimizer_states.get(id(optimizer), {})  # `scaler.step` may be holding it.
+    state["stage"] = getattr(grad_scaler.OptState, stage)
+    state["found_inf_per_device"] = {found_inf.device: found_inf}
+    scaler._per_optimizer_states[id(optimizer)] = state
 
 
 def check_unscaled(scaler: GradScaler, optimizer: object) -> None:
@@ -208,10 +257,6 @@ def check_unscaled(scaler: GradScaler, optimizer: object) -> None:
         raise RuntimeError("step() has already been called since the last update().")
     if state is None or state["stage"] is not grad_scaler.OptState.UNSCALED:
         raise RuntimeError("`result` is from before the last scaler.update(): call clip_() again")
-
-
-def mark_stepped(scaler: GradScaler, optimizer: object) -> None:
-    scaler._per_optimizer_states[id(optimizer)]["stage"] = grad_scaler.OptState.STEPPED
 
 
 def found_in_unscaling(scaler: GradScaler, optimizers: list[Any]) -> Tensor | None:

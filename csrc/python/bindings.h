@@ -9,7 +9,7 @@ namespace py = pybind11;
 void bind_torch_state(py::module_& m);
 void bind_tensor_list(py::module_& m);
 void bind_update_list(py::module_& m);
-void bind_stamp(py::module_& m);
+void bind_grads(py::module_& m);
 void bind_cpu(py::module_& m);
 void bind_ranks(py::module_& m);
 void bind_sparse(py::module_& m);

@@ -6,7 +6,7 @@ PYBIND11_MODULE(_C, m) {
   fastclip::bind_torch_state(m);
   fastclip::bind_tensor_list(m);
   fastclip::bind_update_list(m);
-  fastclip::bind_stamp(m);
+  fastclip::bind_grads(m);
   fastclip::bind_cpu(m);
   fastclip::bind_ranks(m);
   fastclip::bind_sparse(m);

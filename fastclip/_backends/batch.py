@@ -292,6 +292,8 @@ class Batch:
     """Of the norm that the drop-ins return: bfloat16, float32 or float64."""
     parts: Sequence["Batch"] = ()
     """The batches that this one is made of."""
+    groups = 0
+    """How many are measured one after the other, if it is a group's. All ranks must agree."""
 
     def reduce(self, request: Request) -> Tensor:
         """Two float64 norms of the unscaled elements: before and after the clamp."""

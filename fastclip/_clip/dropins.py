@@ -199,24 +199,3 @@ def clip_grad_value_(parameters: Tensors, clip_value: float, foreach: bool | Non
     batch = batch_of(parameters, Usage(grads=True, writes=True, clamps=True))
     if batch is not None:
         batch.transform(Request(clip_value=clip_value))
-
-
-def clip_grad_norm(
-    parameters: Tensors,
-    max_norm: float | Tensor,
-    norm_type: float | str = 2.0,
-    error_if_nonfinite: bool = False,
-    foreach: bool | None = None,
-    *,
-    process_group: "ProcessGroup | None" = None,
-) -> Tensor:
-    """The deprecated name of :func:`clip_grad_norm_`."""
-    warnings.warn(
-        "`torch.nn.utils.clip_grad_norm` is now deprecated in favor of "
-        "`torch.nn.utils.clip_grad_norm_`. The same holds for fastclip's.",
-        FutureWarning,
-        stacklevel=2,
-    )
-    return clip_grad_norm_(
-        parameters, max_norm, norm_type, error_if_nonfinite, process_group=process_group
-    )

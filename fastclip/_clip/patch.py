@@ -13,7 +13,6 @@ _REPLACEMENTS: _Bindings = {
     (module, name): getattr(dropins, name)
     for module in (torch.nn.utils, torch.nn.utils.clip_grad)
     for name in (
-        "clip_grad_norm",
         "clip_grad_norm_",
         "clip_grad_value_",
         "clip_grads_with_norm_",

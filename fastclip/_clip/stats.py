@@ -1,7 +1,6 @@
 """Statistics of each parameter's gradient, or each module's."""
 
 import math
-import warnings
 from array import array
 from collections.abc import Iterable, Mapping
 from functools import cached_property, lru_cache
@@ -220,10 +219,9 @@ def grad_stats(
         parameters = [p for p, name in zip(parameters, wanted, strict=True) if name is not None]
     scale = None if scaler is None else _torch.scale_of_all(scaler)
     if process_group is None and _torch.has_fsdp1_shards(parameters):
-        warnings.warn(
-            "FSDP has sharded these parameters, so these are one rank's statistics. Pass "
-            "process_group=model.process_group.",
-            stacklevel=2,
+        raise ValueError(
+            "FSDP has sharded these parameters, so these would be one rank's statistics. Pass "
+            "process_group=model.process_group."
         )
 
     names, rows, sizes, dtype = _measure(names, parameters, process_group)

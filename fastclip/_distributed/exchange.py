@@ -23,7 +23,8 @@ from fastclip._native import C
 CONFLICT = (
     "the ranks disagree on which gradients are None: a Partial gradient is missing on some ranks, "
     "or replicas lack different gradients and none has them all. Set those gradients to zeros on "
-    "the ranks that lack them, or to None on every rank."
+    "the ranks that lack them, or to None on every rank. If groups have limits of their own, "
+    "every rank of `process_group` also needs the same number of groups."
 )
 
 Axis = dist.ProcessGroup | None

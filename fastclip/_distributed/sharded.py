@@ -136,6 +136,8 @@ class ShardedBatch(Batch):
             joined = across(finished, groups, 0, asserts=group is None)
         if group is not None:
             own = finished if joined is None else [joined.table[-1]]
+            if self.groups:
+                own = [torch.cat(own) + constant(0.0, 0.0, 0.0, float(self.groups))]
             joined = across(own, [group], 1, asserts=True)
         assert joined is not None
         if joined.conflicts():

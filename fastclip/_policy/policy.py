@@ -1,18 +1,21 @@
-"""The options, histories and skips that `Clipper` and the optimizers share."""
+"""The options, histories and skips by which gradients are judged."""
 
+import json
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping, Sequence
 from math import inf
 from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
 
-from fastclip import _torch
+from fastclip import _migrations, _torch
 from fastclip._arguments import as_bound, as_count, as_limit, as_number
 from fastclip._backends.batch import (
+    KERNEL_ORDERS,
     Batch,
     Findings,
+    Limits,
     Request,
     Resident,
     Scalar,
@@ -23,6 +26,9 @@ from fastclip._backends.batch import (
 )
 from fastclip._backends.gpu import is_capturing
 from fastclip._lists import batch_of
+from fastclip._lists.grouped import run_groups
+from fastclip._policy.groups import Groups, as_max_norm, parameters_in
+from fastclip._policy.result import ClipResult
 from fastclip._policy.skips import Skips
 from fastclip._policy.thresholds import History, Threshold
 
@@ -31,78 +37,81 @@ if TYPE_CHECKING:
 
 Limit = float | Tensor | Threshold | None
 
+DEFAULTS: dict[str, Any] = {
+    "max_norm": None,
+    "norm_type": 2.0,
+    "clip_value": None,
+    "skip_above": None,
+    "max_skips": None,
+}
 _HISTORIES = {"threshold": "max_norm", "skip_threshold": "skip_above"}
-"""The request's field for each key of the saved state."""
-
-
-def _in_request(limit: Limit, name: str) -> Scalar | History:
-    if isinstance(limit, Threshold):
-        return History(limit, skips=name == "skip_above")
-    return inf if limit is None else as_limit(limit, name)
-
-
-def names_in(optimizer: Any) -> list[tuple[str, Tensor]]:
-    """An optimizer's parameters, by name if it was given names."""
-    return [
-        (group["param_names"][i] if "param_names" in group else f"parameter {i} of group {g}", each)
-        for g, group in enumerate(optimizer.param_groups)
-        for i, each in enumerate(group["params"])
-    ]
+"""The option for each key of the saved state."""
 
 
 class Policy:
     def __init__(
         self,
-        max_norm: Limit,
-        norm_type: float | str,
-        clip_value: float | None,
-        skip_above: Limit,
-        max_skips: int | None,
-        process_group: "ProcessGroup | None",
+        options: Mapping[str, Any],
+        process_group: "ProcessGroup | None" = None,
+        *,
+        always: bool = True,
     ) -> None:
-        if max_skips is not None:
-            max_skips = as_count(max_skips, "max_skips", least=0)
-        self.skips, self.process_group = Skips(max_skips), process_group
-        self.has_others = any(each is not None for each in (clip_value, skip_above, max_skips))
-        self.request = Request(
-            order=as_number(norm_type, "norm_type"),
-            clip_value=inf if clip_value is None else as_bound(clip_value, "clip_value"),
-            skip_above=_in_request(skip_above, "skip_above"),
-            skips=self.skips,
-        )
-        self.skip_above = skip_above
-        self.max_norm: Limit = None
-        self.set_max_norm(max_norm)
+        """Unless ``always``, it measures only while it has an option that needs the norm."""
+        self.process_group, self.always, self.skips = process_group, always, Skips()
+        self.options, self.request = DEFAULTS, Request()
+        self.borrowed: Mapping[str, Any] = {}
+        """A trainer's limit, for an option that is None."""
+        self.is_partial = False
+        """Whether other ranks are known to hold the rest of the parameters."""
+        self.device: torch.device | None = None
+        self.findings: Findings | ClipResult | None = None
+        self.assign(options)
 
     def __getstate__(self) -> dict[str, Any]:
-        """Plain values, so that a pickle does not depend on the layout of a request."""
-        fields = ("order", "clip_value", "max_norm", "skip_above")
-        own = ("skips", "process_group", "has_others", "max_norm", "skip_above")
-        request = {name: getattr(self.request, name) for name in fields}
-        return {"request": request, **{name: getattr(self, name) for name in own}}
+        own = {name: getattr(self, name) for name in ("options", "process_group", "always")}
+        return own | {"saved": self.save_plainly()}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        # The request has views of the user's tensors, and pickle gives a view memory of its own.
-        limits = {n: as_limit(state[n]) for n in _HISTORIES.values() if torch.is_tensor(state[n])}
-        request = Request(**state["request"] | limits, skips=state["skips"])
-        vars(self).update(state, request=request)
-        self._derive()
+        state = _migrations.policy(state)
+        Policy.__init__(self, state["options"], state["process_group"], always=state["always"])
+        self.load(state["saved"])
 
-    def set_max_norm(self, max_norm: Limit) -> None:
-        """A threshold keeps its history only if it is the very one that was set before."""
-        if max_norm is not self.max_norm:
-            self.request = self.request._replace(max_norm=_in_request(max_norm, "max_norm"))
-            self.max_norm = max_norm
-        self._derive()
+    def _in_request(self, name: str, limit: Limit) -> Scalar | History:
+        if not isinstance(limit, Threshold):
+            return as_max_norm(limit) if name == "max_norm" else as_limit(_or_inf(limit), name)
+        if limit is self.options[name]:
+            return getattr(self.request, name)
+        return History(limit, skips=name == "skip_above")
 
-    def _derive(self) -> None:
-        request = self.request
-        clamps = is_limit(request.clip_value)
-        self.measures = self.has_others or self.max_norm is not None
-        self.device: torch.device | None = None
+    def assign(self, changes: Mapping[str, Any]) -> None:
+        """Checks every option before it changes one."""
+        options = {**self.options, **changes}
+        used = options | {name: x for name, x in self.borrowed.items() if options[name] is None}
+        most = None if used["max_skips"] is None else as_count(used["max_skips"], "max_skips", 0)
+        self.request = request = Request(
+            order=as_number(used["norm_type"], "norm_type"),
+            clip_value=as_bound(_or_inf(used["clip_value"]), "clip_value"),
+            max_norm=self._in_request("max_norm", used["max_norm"]),
+            skip_above=self._in_request("skip_above", used["skip_above"]),
+            skips=self.skips,
+        )
+        self.options, self.device, clamps = options, None, is_limit(request.clip_value)
+        self.skips.allow(most)
+        self.measures = self.always or needs_norm(options)
+        self.is_local = self.process_group is None and request.order in KERNEL_ORDERS
         self.usage = Usage(request.order, grads=True, writes=True, clamps=clamps, once=True)
         self.changes = clamps or is_limit(request.max_norm)
         """Whether it may change gradients that have no loss scale."""
+
+    def borrow(self, options: Mapping[str, Any]) -> None:
+        if options != self.borrowed:
+            self.borrowed = options
+            self.assign({})
+
+    def last_clip(self) -> ClipResult | None:
+        if self.findings is not None and not isinstance(self.findings, ClipResult):
+            self.findings = ClipResult(self.findings)
+        return self.findings
 
     def follow(self, device: torch.device) -> None:
         """Moves the histories and the counts."""
@@ -118,8 +127,16 @@ class Policy:
                 each.follow(device)
         self.device = device
 
-    def check(self, parameters: list[Tensor]) -> None:
-        if self.process_group is None and _torch.has_fsdp1_shards(parameters):
+    def check(self, groups: Groups) -> None:
+        """Raises if the norm would be one rank's."""
+        if self.process_group is not None or not _torch.is_distributed():
+            return
+        if self.is_partial:
+            raise ValueError(
+                "under ZeroRedundancyOptimizer the norm would be one rank's. It keeps "
+                "`process_group` for itself, so bind that to the class with functools.partial."
+            )
+        if _torch.has_fsdp1_shards(parameters_in(groups)):
             raise ValueError(
                 "FSDP has sharded these parameters, so their norm would be one rank's. Pass "
                 "process_group=model.process_group."
@@ -128,26 +145,23 @@ class Policy:
     def batch(
         self, parameters: list[Tensor], usage: Usage, outs: list[Tensor] | None = None
     ) -> Batch | None:
-        self.check(parameters)
         return batch_of(parameters, usage, self.process_group, outs)
 
     def run(
         self,
-        batch: Batch,
-        scale: Tensor | None = None,
-        found_inf: Tensor | None = None,
-        update: Update | None = None,
+        batches: Sequence[Batch | None],
+        limits: Limits | None,
+        scale: Tensor | None,
+        found_inf: Tensor | None,
+        updates: Sequence[Update] | None = None,
+        *,
         writes: bool = True,
-    ) -> Findings:
-        """One step of the policy. ``found_inf`` is what a scaler has found already."""
-        request, device, group = self.request, batch.device, self.process_group
-        # Both come only from GradScaler.step, which lowers its scale on its own rank's word.
-        if scale is not None and found_inf is not None and group is not None and group.size() > 1:
-            raise RuntimeError(
-                "the scaler has looked for an overflow on this rank alone, so the ranks' loss "
-                "scales would drift apart. Give it to a Clipper with `process_group`, or call a "
-                "ShardedGradScaler's unscale_(optimizer) before its step(optimizer)."
-            )
+    ) -> Findings | None:
+        """Judges one batch, or one for each of ``limits``. None if there is no gradient."""
+        present = [batch for batch in batches if batch is not None]
+        if not present:
+            return None
+        request, device = self.request, present[0].device
         if device != self.device:
             self.follow(device)
             if device.type == "meta":
@@ -157,30 +171,31 @@ class Policy:
             request = Request(
                 order, scale, clip_value, max_norm, skip_above, found_inf, None, skips, writes
             )
-        return batch.run(request, update)
+        if limits is not None:
+            return run_groups(batches, limits, request, updates)
+        return present[0].run(request, None if updates is None else updates[0])
 
-    def nothing(self, parameters: list[Tensor]) -> Findings:
+    def nothing(self, groups: Groups, limits: Limits | None = None) -> Findings:
         """The findings when there is no gradient. They leave no trace."""
+        parameters = parameters_in(groups)
         device = parameters[0].device if parameters else self.skips.state.device
         self.follow(device)
-        norms = torch.zeros(2, dtype=torch.float32, device=device)
-        return decide_in_torch(Request(max_norm=self.request.max_norm), norms, torch.float32)
-
-    def skipped_steps(self) -> Tensor:
-        return self.skips.state[0].clone()
+        shape = (2,) if limits is None else (len(limits), 2)
+        norms = torch.zeros(shape, dtype=torch.float32, device=device)
+        return decide_in_torch(Request(max_norm=self.request.max_norm), norms, norms.dtype, limits)
 
     def save(self) -> dict[str, Any]:
         limits = {key: getattr(self.request, name) for key, name in _HISTORIES.items()}
         saved = {key: h.save() if isinstance(h, History) else None for key, h in limits.items()}
         return saved | {"skips": self.skips.save()}
 
-    def loader(self, saved: Mapping[str, Any]) -> Callable[[], None]:
-        """Checks all of ``saved``, and returns the function that loads it.
+    def save_plainly(self) -> dict[str, Any]:
+        """The same, as values that JSON can hold."""
+        return json.loads(json.dumps(self.save(), default=Tensor.tolist))
 
-        The options stay. A history for another threshold is left out, with a warning.
-        """
-        counts = self.skips.check(saved.get("skips", [0, 0]))
-        histories = []
+    def load(self, saved: Mapping[str, Any]) -> None:
+        """All or nothing. The options stay, and another threshold's history is left out."""
+        states = [(self.skips.state, self.skips.checked(saved.get("skips", [0, 0])))]
         for key, name in _HISTORIES.items():
             own, theirs = getattr(self.request, name), saved.get(key)
             if theirs is not None and not (isinstance(own, History) and own.fits(theirs)):
@@ -190,11 +205,21 @@ class Policy:
                 )
                 theirs = None
             if isinstance(own, History):
-                histories.append((own, own.checked(theirs)))
+                states.append((own.state, own.checked(theirs)))
+        copy_together(states)
 
-        def load() -> None:
-            self.skips.load(counts)
-            for history, state in histories:
-                history.state.copy_(state)
 
-        return load
+def _or_inf(value: Any) -> Any:
+    return inf if value is None else value
+
+
+def needs_norm(options: Mapping[str, Any]) -> bool:
+    return any(options[name] is not None for name in DEFAULTS if name != "norm_type")
+
+
+def copy_together(pairs: Sequence[tuple[Tensor, Any]]) -> None:
+    """Writes each value into its tensor in one call, which Ctrl-C cannot split."""
+    if pairs:
+        owns = [own.detach() for own, _ in pairs]
+        values = [torch.as_tensor(x).detach().to(own).reshape(own.shape) for own, x in pairs]
+        torch._foreach_copy_(owns, values)

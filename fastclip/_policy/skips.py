@@ -4,10 +4,13 @@ import sys
 import warnings
 from array import array
 from collections.abc import Callable, Iterable
+from itertools import takewhile
 from math import inf
+from traceback import walk_stack
 
 import torch
 from torch import Tensor
+from torch.compiler import is_compiling
 
 from fastclip import _torch
 from fastclip._backends.batch import SkipCounts, Usage
@@ -33,34 +36,41 @@ def at_fault(parameters: Named) -> tuple[list[str], bool]:
     return (broken or sorted(sizes, key=lambda name: -sizes[name]))[:_NAMED], bool(broken)
 
 
+def _outside() -> int:
+    """The ``stacklevel`` of the first caller that is not fastclip's or torch's."""
+    packages = (
+        frame.f_globals.get("__name__", "").partition(".")[0]
+        for frame, _ in walk_stack(sys._getframe(1))
+    )
+    return 1 + len(list(takewhile({"fastclip", "torch"}.__contains__, packages)))
+
+
 class Skips(SkipCounts):
-    def __init__(self, max_skips: int | None) -> None:
-        self.__setstate__((max_skips, [0, 0]))
-
-    def __getstate__(self) -> tuple[int | None, list[int]]:
-        return self.max_skips, self.state[:2].tolist()
-
-    def __setstate__(self, saved: tuple[int | None, list[int]]) -> None:
-        self.max_skips, counts = saved
-        patience = _WARNS_AT - 1 if self.max_skips is None else min(self.max_skips, sys.maxsize)
-        self._start(array("q", [*counts, patience, 0]), torch.int64)
+    def __init__(self) -> None:
+        self._start(array("q", [0, 0, _WARNS_AT - 1, 0]), torch.int64)
+        self.max_skips: int | None = None
         self.alarms = self.calls = 0
         self.fetched: tuple[Tensor, torch.Event | None] | None = None
         self.told: set[bool] = set()
         """For each warning about this run of skips, whether the loss scale was 0."""
 
-    def save(self) -> list[int]:
-        return self.__getstate__()[1]
+    def allow(self, max_skips: int | None) -> None:
+        if max_skips != self.max_skips:
+            self.max_skips = max_skips
+            self.state[2].fill_(_WARNS_AT - 1 if max_skips is None else min(max_skips, sys.maxsize))
 
-    @staticmethod
-    def check(saved: object) -> list[int]:
+    def total(self) -> Tensor:
+        return self.state[0].clone()
+
+    def save(self) -> list[int]:
+        return self.state[:2].tolist()
+
+    def checked(self, saved: object) -> Tensor:
+        """The state to load."""
         counts = saved if isinstance(saved, list) else []
         if list(map(type, counts)) == [int, int] and 0 <= counts[1] <= counts[0] <= sys.maxsize:
-            return counts
+            return torch.tensor([*counts, *self.state[2:].tolist()], device="cpu")
         raise ValueError(f"no run could have skipped {saved!r} steps, in all and in a row")
-
-    def load(self, counts: list[int]) -> None:
-        self.state[:2].copy_(torch.tensor(counts, device="cpu"))
 
     def _alarms_on_device(self) -> int | None:
         """The count of some steps ago, or None if there is no news."""
@@ -86,7 +96,7 @@ class Skips(SkipCounts):
     def watch(self, parameters: Callable[[], Named], scale: Tensor | None) -> None:
         """Call this after each step."""
         on_host = self.state is self.host
-        if torch.compiler.is_compiling() or not (on_host or not is_capturing(self.state.device)):
+        if is_compiling() or (not on_host and is_capturing(self.state.device)):
             if self.max_skips is not None:  # No Python runs when the graph does.
                 message = "more steps in a row were skipped than `max_skips` allows"
                 torch._assert_async(self.state[1] <= self.max_skips, message)
@@ -116,5 +126,7 @@ class Skips(SkipCounts):
                 f"more than max_skips={self.max_skips} steps in a row were skipped. {cause}"
             )
         warnings.warn(
-            f"{_WARNS_AT} steps in a row were skipped. {cause}", RuntimeWarning, stacklevel=4
+            f"{_WARNS_AT} steps in a row were skipped. {cause}",
+            RuntimeWarning,
+            stacklevel=_outside(),
         )

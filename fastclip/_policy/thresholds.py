@@ -228,16 +228,8 @@ class History(AdaptiveLimit):
     """One policy's record under a threshold, which is its ``skip_above`` if it ``skips``."""
 
     def __init__(self, rule: Threshold, *, skips: bool = False) -> None:
-        self.__setstate__((rule, rule._first_state(), skips))
-
-    def __getstate__(self) -> tuple[Threshold, list[float], bool]:
-        return self.rule, self.state.tolist(), self.skips
-
-    def __setstate__(self, saved: tuple[Any, ...]) -> None:
-        self.rule: Threshold
-        self.rule, state, self.skips = _migrations.pickled_history(saved)
-        self.settings = self.rule._settings(skips=self.skips)
-        self._start(array("d", state), torch.float64)
+        self.rule, self.skips, self.settings = rule, skips, rule._settings(skips=skips)
+        self._start(array("d", rule._first_state()), torch.float64)
 
     def limit(self, norm: Tensor) -> Tensor:
         return self.rule._limit(self.state, norm.to(self.state.dtype), skips=self.skips)

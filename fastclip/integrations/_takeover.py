@@ -1,31 +1,33 @@
-"""What the callbacks share: the options, the saved state, the refusals and the logged figures."""
+"""What the callbacks share: the options, the saved state, the step and the logged figures."""
 
-import json
 import sys
-import warnings
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable
+from contextlib import ExitStack
+from functools import wraps
 from math import inf
+from types import MethodType
 from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
+from torch.amp import GradScaler
 from torch.nn import Module
 
+from fastclip import _migrations, _torch
 from fastclip._arguments import as_count
 from fastclip._clip.stats import GradStats, grad_stats
-from fastclip._migrations import check_format
-from fastclip._policy.policy import Limit, Policy
+from fastclip._policy.groups import parameters_in
+from fastclip._policy.options import HasPolicy
+from fastclip._policy.policy import DEFAULTS, Limit, Policy
 from fastclip._policy.result import ClipResult
 from fastclip._policy.skips import Named
-from fastclip.optim._base import ClippingOptimizer
 from fastclip.optim._clipper import Clipper
-from fastclip.optim._wrappers import Held, _is_a
+from fastclip.optim._wrappers import Held, is_a, shadowing
 
 if TYPE_CHECKING:
     from torch.distributed import ProcessGroup
 
-_FORMAT_VERSION = 1
+_FORMAT_VERSION = 2
 _LOGGED = ("total_norm", "max_norm", "final_norm")
 
 
@@ -51,7 +53,7 @@ def _check_optimizer(optimizer: Any, parameters: list[Tensor]) -> None:
     if isinstance(optimizer, torch.optim.LBFGS):
         raise closure_refusal(optimizer)
     if (
-        _is_a(optimizer, "LayerWiseDummyOptimizer", "Lomo", "AdaLomo")
+        is_a(optimizer, "LayerWiseDummyOptimizer", "Lomo", "AdaLomo")
         or getattr(optimizer, "_overlap_with_ddp", False)
         or any(hasattr(each, "_in_backward_optimizers") for each in parameters)
     ):
@@ -83,6 +85,10 @@ def _fsdp1_group(model: Module, parameters: list[Tensor]) -> "ProcessGroup | Non
     return sharding[0].process_group
 
 
+def _differs(option: str, value: Any) -> bool:
+    return float(value) != 2 if option == "norm_type" else value is not None
+
+
 class _ModelClipper(Clipper):
     """Names parameters as the model does."""
 
@@ -93,7 +99,34 @@ class _ModelClipper(Clipper):
         return [(names.get(id(each), name), each) for name, each in super()._named()]
 
 
-class Takeover:
+class Replacements(ExitStack):
+    """Methods of a trainer's objects that ours stand in for, until this is closed."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.originals: list[tuple[Any, str, Any]] = []
+
+    def add(self, owner: Any, name: str, ours: Callable[..., Any]) -> None:
+        """``ours`` gets the method that it replaces, and then that method's arguments."""
+        theirs = getattr(owner, name)
+
+        @wraps(getattr(theirs, "__func__", theirs))  # A scheduler looks for its own mark.
+        def method(_: Any, *args: Any, **kwargs: Any) -> Any:
+            return ours(theirs, *args, **kwargs)
+
+        self.originals.append((owner, name, theirs))
+        self.callback(self.originals.pop)
+        self.enter_context(shadowing(owner, **{name: MethodType(method, owner)}))
+
+    def undone(self) -> ExitStack:
+        """A block in which the originals are back."""
+        stack = ExitStack()
+        for owner, name, theirs in self.originals:
+            stack.enter_context(shadowing(owner, **{name: theirs}))
+        return stack
+
+
+class Takeover(HasPolicy):
     """
     Args:
         max_norm: a number, a one-element tensor, a :class:`fastclip.Percentile` or a
@@ -120,130 +153,122 @@ class Takeover:
         max_skips: int | None = None,
         depth: int | None = None,
     ) -> None:
-        self._options: dict[str, Any] = {
-            "norm_type": norm_type,
-            "clip_value": clip_value,
-            "skip_above": skip_above,
-            "max_skips": max_skips,
-        }
-        self._depth = None if depth is None else as_count(depth, "depth")
-        self._policy = Policy(None, process_group=None, **self._options)
+        given = max_norm, norm_type, clip_value, skip_above, max_skips
+        self._policy = Policy(dict(zip(DEFAULTS, given, strict=True)))
+        self.depth, self.last_clip = None if depth is None else as_count(depth, "depth"), None
+        self._start_detached()
+
+    def _start_detached(self) -> None:
         self._held: Held | None = None
-        self._clipper: Clipper | None = None
-        """None over an optimizer that clips for itself."""
+        self._judge = self._policy
+        """The policy in force: the optimizer's own, if that measures."""
         self._stats: GradStats | None = None
-        self._shadows = ExitStack()
-        """Undoes all that was done to the trainer."""
-        self.last_clip, self.max_norm = None, max_norm
+        self._on_trainer, self._on_optimizer = Replacements(), Replacements()
 
-    @property
-    def max_norm(self) -> Limit:
-        """The limit, or None for the trainer's. It may be assigned between steps."""
-        return self._max_norm
+    def __getstate__(self) -> dict[str, Any]:
+        """Nothing of a run that is under way. A subclass's own attributes are kept."""
+        run = "_held _judge _stats _on_trainer _on_optimizer _clipper _model _group _scaler"
+        left_out = {*run.split(), "_trainer", "_clipped"}
+        return {name: value for name, value in vars(self).items() if name not in left_out}
 
-    @max_norm.setter
-    def max_norm(self, max_norm: Limit) -> None:
-        if max_norm is not None and not isinstance(max_norm, Tensor) and max_norm == 0:
-            raise ValueError(
-                "max_norm=0 would zero every gradient: pass None for the trainer's limit, or "
-                "math.inf for none"
-            )
-        if max_norm is not None and self._held is not None and self._clipper is None:
-            raise ValueError("the optimizer clips for itself: assign to its `max_norm` instead")
-        self._policy.set_max_norm(max_norm)
-        self._max_norm = max_norm
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(_migrations.callback(state))
+        self._start_detached()
+
+    def _assign(self, name: str, value: Any) -> None:
+        if self._judge is not self._policy and _differs(name, value):
+            raise ValueError(f"the optimizer clips for itself: assign to its `{name}` instead")
+        super()._assign(name, value)
 
     @property
     def skipped_steps(self) -> Tensor:
         """A 0-d count of the skipped steps, with those before a resumed checkpoint."""
-        if self._held is not None and self._clipper is None:
-            return self._held.inner.skipped_steps
-        return self._policy.skipped_steps()
+        return self._judge.skips.total()
 
     def state_dict(self) -> dict[str, Any]:
         """The histories and the skip counts, as values that JSON can hold."""
-        state = {"format_version": _FORMAT_VERSION, **self._policy.save()}
-        return json.loads(json.dumps(state, default=Tensor.tolist))
+        return {"format_version": _FORMAT_VERSION, **self._policy.save_plainly()}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Restores what either callback saved. The options stay those of the constructor."""
-        check_format(state_dict, "ClipCallback", "skips", _FORMAT_VERSION)
-        self._policy.loader(state_dict)()
+        _migrations.check_format(state_dict, "ClipCallback", "skips", _FORMAT_VERSION)
+        self._policy.load(state_dict)
 
-    def _attach(
-        self, optimizer: Any, model: Module, limit: float | None, by_value: bool = False
-    ) -> None:
-        """``optimizer`` is in the trainer's wrapper, and ``limit`` is the trainer's."""
-        is_limited = limit is not None and 0 < limit < inf
+    def _attach(self, optimizer: Any, model: Module, scaler: GradScaler | None) -> None:
+        """``scaler`` is the one that the trainer steps through, and then updates."""
+        self._detach()
         held = Held(optimizer)
-        parameters = [each for group in held.inner.param_groups for each in group["params"]]
+        parameters = parameters_in(held.groups())
         _check_optimizer(held.inner, parameters)
-        self._group = _fsdp1_group(model, parameters)
-        clipper = None
-        if isinstance(held.inner, ClippingOptimizer) and held.inner._policy.measures:
-            given = {"max_norm": self._max_norm, **self._options}
-            if self._policy.request.order == 2:
-                del given["norm_type"]
-            if names := [f"`{name}`" for name, value in given.items() if value is not None]:
+        group, clipper = _fsdp1_group(model, parameters), None
+        if held.ours is not None and held.ours._measures():
+            if names := [f"`{n}`" for n, x in self._policy.options.items() if _differs(n, x)]:
                 raise ValueError(
-                    f"fastclip.optim.{type(held.inner).__name__} clips for itself here, so give "
+                    f"fastclip.optim.{type(held.ours).__name__} clips for itself here, so give "
                     f"{', '.join(names)} to it and not to ClipCallback"
                 )
-            own, name = held.inner._policy, "clip_value" if by_value else "max_norm"
-            if is_limited and (own.request.clip_value == inf if by_value else own.max_norm is None):
-                warnings.warn(
-                    f"ClipCallback switches the trainer's clip to {limit} off, and the optimizer "
-                    f"has no `{name}` to take its place. Give it one, or set the trainer's to 0.",
-                    stacklevel=2,
-                )
+            self._judge = held.ours._policy
         else:
-            options = dict(self._options)
-            if options["clip_value"] is None and by_value and is_limited:
-                options["clip_value"] = limit
-            clipper = _ModelClipper(optimizer, self._max_norm, process_group=self._group, **options)
-            clipper.model = model
-            clipper._policy.loader(self._policy.save())()
-            self._policy = clipper._policy
-        self._held, self._clipper, self._model = held, clipper, model
+            clipper = _ModelClipper(optimizer, scaler=scaler, process_group=group)
+            clipper.model, clipper._policy = model, self._policy
+            self._policy.process_group = group
+            self._policy.assign({})
+            if clipper._scaling is not None:
+                clipper._scaling.may_be_unscaled = True
+        self._held = held
+        self._on_optimizer.enter_context(
+            shadowing(self, _clipper=clipper, _model=model, _group=group, _scaler=scaler)
+        )
+
+    _clipper: Clipper | None
+    _model: Module
+    _group: "ProcessGroup | None"
+    _scaler: GradScaler | None
+
+    def _detach(self) -> None:
+        self._on_optimizer.close()
+        if self._judge is not self._policy:
+            self._policy.load({"skips": self._judge.skips.save()})
+        self._judge.borrow({})
+        self._held, self._judge, self._policy.process_group = None, self._policy, None
 
     def _release(self) -> None:
-        """Leaves the trainer as it was, and keeps nothing of it, so that the callback pickles."""
-        self._shadows.close()
-        if self._held is not None and self._clipper is None:
-            self._policy.skips.load(self._held.inner._policy.skips.save())
-        self._held = self._clipper = self._group = self._policy.process_group = None
-        vars(self).pop("_model", None)
+        """Leaves the trainer as it was, and keeps nothing of it."""
+        self._on_trainer.close()
+        self._detach()
 
-    def _clip(self, limit: float | None, will_log: bool, is_scaled: bool) -> ClipResult | None:
-        """Call this where the trainer would clip to ``limit``. None if the optimizer will."""
-        assert self._held is not None
-        self._stats = None
-        if will_log and self._depth is not None:
-            scaler = self._held.scaler if is_scaled else None
+    def _prepare(self, option: str, limit: float | None, *, will_log: bool) -> None:
+        """Call this where the trainer would clip to ``limit``, which stands in for ``option``."""
+        self._judge.borrow({option: limit} if limit is not None and limit > 0 else {})
+        self._stats, scaler = None, self._scaler
+        if will_log and self.depth is not None:
+            scaler = None if scaler is None or _torch.has_unscaled(scaler) else scaler
             self._stats = grad_stats(
-                self._model, depth=self._depth, scaler=scaler, process_group=self._group
+                self._model, depth=self.depth, scaler=scaler, process_group=self._group
             )
-        if self._clipper is None:
-            return None
-        if self._max_norm is None:
-            self._clipper.max_norm = limit if limit is not None and limit > 0 else None
-        self.last_clip = self._clipper.clip_()
-        return self.last_clip
 
-    @contextmanager
-    def _observing(self) -> Iterator[None]:
-        """Around the step of an optimizer that clips for itself, which a scaler may leave out."""
-        assert self._held is not None
-        optimizer, results = self._held.inner, []
-        with optimizer.register_step_post_hook(lambda *_: results.append(optimizer.last_clip)):
-            yield
-        self.last_clip = results[-1] if results else None
+    def _step(
+        self, theirs: Callable[..., Any], result: ClipResult | None = None, **arguments: Any
+    ) -> None:
+        """Takes the place of the trainer's call of ``theirs``."""
+        with self._on_optimizer.undone():
+            if self._clipper is not None:
+                self.last_clip = self._clipper._step(result, **arguments)
+                return
+            before = self._judge.last_clip()
+            theirs(**arguments)
+        # Around ZeRO, a scaler drops an overflow before the optimizer can see it.
+        self.last_clip = None if self._judge.last_clip() is before else self._judge.last_clip()
+        if self._held is not None and self.last_clip is not None:
+            self._held.tell_scheduler(self.last_clip.skipped)
 
     def _figures(self) -> dict[str, float]:
         figures = {}
         if self.last_clip is not None:
             found = self.last_clip.to_dict()
-            figures = {f"clip/{name}": found[name] for name in _LOGGED}
+            if found["max_norm"] == inf:  # Strict JSON has no such number.
+                del found["max_norm"]
+            figures = {f"clip/{name}": found[name] for name in _LOGGED if name in found}
         figures["clip/skipped_steps"] = int(self.skipped_steps)
         if self._stats is not None:
             norms = zip(self._stats.names, self._stats.norm.tolist(), strict=True)

@@ -9,9 +9,7 @@ from lightning.pytorch import Callback, LightningModule
 from lightning.pytorch.strategies import DeepSpeedStrategy
 from lightning.pytorch.utilities.model_helpers import is_overridden
 
-from fastclip._policy.result import ClipResult
 from fastclip.integrations._takeover import Takeover, closure_refusal, deepspeed_refusal, refusal
-from fastclip.optim._stepping import shadowing, step_unless
 
 __all__ = ["ClipCallback"]
 
@@ -30,36 +28,18 @@ def _replaying(loss: Any, optimizer: object) -> _Closure:
     return closure
 
 
-def _step_unless_skipped(
+def _no_clip(
+    trainer: Any,
+    theirs: Any,
     optimizer: Any,
-    step: Callable[..., Any],
-    results: list[ClipResult],
-    closure: _Closure | None = None,
-    **kwargs: Any,
-) -> Any:
-    """Stands in for the optimizer's ``step``. Without a scaler, the closure fills ``results``."""
-    loss = None
-    if closure is not None:
-        with torch.enable_grad():
-            loss = closure()
-        kwargs["closure"] = _replaying(loss, optimizer)
-    if not results:
-        raise refusal("a precision plugin that never clips", "use one of Lightning's own")
-    optimizer._opt_called = True  # Or a scheduler takes a skipped first step for a wrong order.
-    step_unless(results.pop().skipped, optimizer, partial(step, **kwargs), None)
-    return loss
-
-
-def _no_clip(*_: Any, **__: Any) -> None:
-    raise refusal(
-        "a call of `clip_gradients`, which would hide spikes", "give the limit to the callback"
-    )
-
-
-def _no_raw_step(plugin: Any, *_: Any) -> None:
-    if "_clip_gradients" not in vars(plugin):  # It is there for the length of a step of ours.
+    clip_val: float = 0.0,
+    gradient_clip_algorithm: Any = None,
+) -> None:
+    """Stands in for the precision plugin's clip, which Lightning calls with the Trainer's limit."""
+    is_trainers = clip_val == (trainer.gradient_clip_val or 0)
+    if not (is_trainers and trainer.lightning_module.automatic_optimization):
         raise refusal(
-            "a step that goes around Lightning", "step the optimizer that `self.optimizers()` gives"
+            "a call of `clip_gradients`, which would hide spikes", "give the limit to the callback"
         )
 
 
@@ -84,13 +64,10 @@ class ClipCallback(Takeover, Callback):  # type: ignore[misc]
 
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
         self._release()
-        self._attach_to(trainer)
+        self._follow(trainer)
         plugin = trainer.precision_plugin
-        step = partial(self._optimizer_step, trainer, plugin.optimizer_step)
-        self._shadows.enter_context(shadowing(plugin, optimizer_step=step, clip_gradients=_no_clip))
-        if self._clipper is not None and not pl_module.automatic_optimization:
-            hook = partial(_no_raw_step, plugin)
-            self._shadows.enter_context(trainer.optimizers[0].register_step_pre_hook(hook))
+        self._on_trainer.add(plugin, "clip_gradients", partial(_no_clip, trainer))
+        self._on_trainer.add(plugin, "optimizer_step", partial(self._optimizer_step, trainer))
 
     def on_train_end(self, trainer: Any, pl_module: Any) -> None:
         self._release()
@@ -98,65 +75,47 @@ class ClipCallback(Takeover, Callback):  # type: ignore[misc]
     def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
         self._release()
 
-    def _attach_to(self, trainer: Any) -> None:
+    def _follow(self, trainer: Any) -> None:
+        """Gets in front of the trainer's optimizer, whoever steps it."""
         if len(trainer.optimizers) != 1:
             raise refusal(
                 "several optimizers", "give them to a fastclip.Clipper in `training_step` instead"
             )
-        module, by_value = trainer.lightning_module, trainer.gradient_clip_algorithm == "value"
+        (optimizer,), scaler = trainer.optimizers, getattr(trainer.precision_plugin, "scaler", None)
+        if self._held is not None and self._held.outer is optimizer:
+            return
         # Only FSDP1's wrapper is needed, and DDP's would show in the parameters' names.
-        model = trainer.model if hasattr(trainer.model, "sharding_strategy") else module
-        self._attach(module.optimizers(), model, trainer.gradient_clip_val, by_value)
+        is_fsdp1 = hasattr(trainer.model, "sharding_strategy")
+        self._attach(optimizer, trainer.model if is_fsdp1 else trainer.lightning_module, scaler)
+        self._on_optimizer.add(optimizer, "step", partial(self._take_step, trainer))
+        if scaler is not None:  # It would not pass on a step that overflows.
 
-    def _optimizer_step(
-        self,
-        trainer: Any,
-        theirs: Callable[..., Any],
-        optimizer: Any,
-        model: Any,
-        closure: _Closure,
-        **kwargs: Any,
+            def scaled(theirs: Any, optimizer: Any, **kwargs: Any) -> None:
+                self._take_step(trainer, partial(theirs, optimizer), **kwargs)
+
+            self._on_optimizer.add(scaler, "step", scaled)
+
+    def _optimizer_step(self, trainer: Any, theirs: Any, *args: Any, **kwargs: Any) -> Any:
+        self._follow(trainer)  # It may have been replaced in mid-run.
+        return theirs(*args, **kwargs)
+
+    def _take_step(
+        self, trainer: Any, theirs: Any, closure: _Closure | None = None, **kwargs: Any
     ) -> Any:
-        """The precision plugin's step, with our clip and our skip in it."""
-        if self._held is None or self._held.inner is not optimizer:  # It was replaced in mid-run.
-            self._attach_to(trainer)
-        assert self._held is not None
-        has_scaler, logger = self._held.scaler is not None, trainer._logger_connector
-        will_log = logger.should_update_logs or trainer.fast_dev_run
-        results: list[ClipResult] = []
-        losses: list[Any] = []
-
-        def backward() -> Any:
-            if losses:
-                raise closure_refusal(optimizer)
-            losses.append(closure())
-            return losses[0]
-
-        def is_abandoned() -> bool:
-            """Under a scaler, Lightning takes no step after a `training_step` that gave None."""
-            return (
-                has_scaler and losses[0] is None and trainer.lightning_module.automatic_optimization
-            )
-
-        def clip(*_: Any, **__: Any) -> None:
-            if is_abandoned():
-                return
-            by_norm = trainer.gradient_clip_algorithm != "value"
-            is_scaled = getattr(optimizer, "_step_supports_amp_scaling", False)
-            result = self._clip(trainer.gradient_clip_val if by_norm else None, will_log, is_scaled)
-            results.extend([] if result is None else [result])
-
-        step = partial(_step_unless_skipped, optimizer, optimizer.step, results)
-        with (
-            shadowing(trainer.precision_plugin, _clip_gradients=clip),
-            self._observing() if self._clipper is None else shadowing(optimizer, step=step),
-        ):
-            output = theirs(optimizer, model=model, closure=backward, **kwargs)
-        if will_log and not is_abandoned():
+        loss, logger = None, trainer._logger_connector
+        if closure is not None:
+            with torch.enable_grad():
+                loss = closure()
+            kwargs["closure"] = _replaying(loss, trainer.optimizers[0])
+        will_log = bool(logger.should_update_logs or trainer.fast_dev_run)
+        option = "clip_value" if trainer.gradient_clip_algorithm == "value" else "max_norm"
+        self._prepare(option, trainer.gradient_clip_val, will_log=will_log)
+        self._step(theirs, **kwargs)
+        if will_log:
             # `LightningModule.log` would repeat these figures on later steps that have none.
             figures = self._figures()
             logger.log_metrics(figures)
             trainer.callback_metrics.update(
                 {name: torch.tensor(float(value)) for name, value in figures.items()}
             )
-        return output
+        return loss

@@ -1,16 +1,15 @@
 """The callback for the Hugging Face Trainer."""
 
-import traceback
 from collections.abc import Callable
-from contextlib import ExitStack
 from typing import Any
 
-from torch import Tensor
 from transformers import Trainer, TrainerCallback
 from transformers.utils import is_sagemaker_mp_enabled
 
+from fastclip import _torch
+from fastclip._policy.result import ClipResult
 from fastclip.integrations._takeover import Takeover, deepspeed_refusal, refusal
-from fastclip.optim._stepping import shadowing
+from fastclip.optim._wrappers import shadowing
 
 __all__ = ["ClipCallback"]
 
@@ -29,16 +28,6 @@ class _LiveState:
 
     def __reduce__(self) -> tuple[Any, ...]:
         return dict, (self.callback.state_dict(),)
-
-
-def _trainer_of(state: object) -> Any:
-    """Callbacks are not handed the Trainer, and no hook comes before its clip or its reporters."""
-    for frame, _ in traceback.walk_stack(None):
-        if frame.f_code.co_varnames[:1] == ("self",):
-            caller = frame.f_locals.get("self")
-            if isinstance(caller, Trainer) and caller.state is state:
-                return caller
-    raise RuntimeError("ClipCallback must be among the `callbacks` of a transformers.Trainer")
 
 
 def _check(trainer: Any) -> None:
@@ -71,64 +60,78 @@ class ClipCallback(Takeover, TrainerCallback):  # type: ignore[misc]
         >>> transformers.Trainer(model, args, callbacks=[callback]).train()
     """
 
+    _trainer: Any
+    _clipped: ClipResult | None
+
     def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-        trainer = _trainer_of(state)
-        # No hook tells of an exception, so an earlier run may have left its shadows behind.
+        # Callbacks are not handed the Trainer, and no hook comes before its clip or its reporters.
+        trainer = _torch.caller("transformers", "Trainer")
+        if trainer is None or trainer.state is not state:
+            raise RuntimeError(
+                "ClipCallback must be among the `callbacks` of a transformers.Trainer"
+            )
+        # No hook tells of an exception, so an earlier run may have left its replacements behind.
         self._release()
         vars(trainer).get("_clip_callback", self)._release()
         _check(trainer)
         self.last_clip = None
-        self._policy.loader({})()
+        self._policy.load({})
         if _KEY in state.stateful_callbacks:
             self.load_state_dict(state.stateful_callbacks[_KEY])
-        self._attach(trainer.optimizer, trainer.model, args.max_grad_norm)
 
-        saved = state.stateful_callbacks
+        saved, run = state.stateful_callbacks, self._on_trainer
         saved[_KEY] = _LiveState(self)
-        self._shadows.callback(lambda: saved.update({_KEY: self.state_dict()}))
-        self._shadows.enter_context(shadowing(trainer, _clip_callback=self))
-        self._replace(trainer, trainer, "_clip_grad_norm", lambda *_: None)
-        self._replace(trainer, trainer, "_get_grad_norm", lambda *_, **__: self._norm(trainer))
-        self._replace(trainer, trainer, "log", self._log)
-        self._replace(trainer, trainer.callback_handler, "on_pre_optimizer_step", self._take_step)
+        run.callback(lambda: saved.update({_KEY: self.state_dict()}))
+        run.enter_context(shadowing(trainer, _clip_callback=self))
+        run.enter_context(shadowing(self, _trainer=trainer, _clipped=None))
+        run.add(trainer, "_clip_grad_norm", self._while_listed(lambda *_: None))
+        run.add(trainer, "_get_grad_norm", self._while_listed(self._clip_if_watched))
+        run.add(trainer, "log", self._while_listed(self._log))
+        self._follow()
 
     def on_train_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         self._release()
 
-    def _replace(self, trainer: Any, owner: Any, name: str, ours: Callable[..., Any]) -> None:
-        """``ours`` gets the method that it replaces, and then that method's arguments."""
-        theirs = getattr(owner, name)
-
-        def method(*args: Any, **kwargs: Any) -> Any:
-            if self in trainer.callback_handler.callbacks:
+    def _while_listed(self, ours: Callable[..., Any]) -> Callable[..., Any]:
+        def method(theirs: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+            if self in self._trainer.callback_handler.callbacks:
                 return ours(theirs, *args, **kwargs)
             self._release()  # It has been taken off the Trainer.
             return theirs(*args, **kwargs)
 
-        self._shadows.enter_context(shadowing(owner, **{name: method}))
+        return method
 
-    def _norm(self, trainer: Any) -> Tensor | None:
-        """Clips, and gives the Trainer its `grad_norm`."""
-        args = trainer.args
-        result = self._clip(args.max_grad_norm, _will_log(args, trainer.state), is_scaled=True)
-        return None if result is None else result.raw_norm
+    def _follow(self) -> None:
+        """Gets in front of the Trainer's optimizer, whoever steps it."""
+        optimizer = self._trainer.optimizer
+        if self._held is None or self._held.outer is not optimizer:
+            self._attach(optimizer, self._trainer.model, getattr(optimizer, "scaler", None))
+            self._on_optimizer.add(optimizer, "step", self._while_listed(self._take_step))
 
-    def _take_step(self, run_callbacks: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        """Takes over the step that follows, once no callback can raise and leave it untaken."""
-        control = run_callbacks(*args, **kwargs)
+    def _prepare_step(self) -> None:
+        args, state = self._trainer.args, self._trainer.state
+        self._prepare("max_norm", args.max_grad_norm, will_log=_will_log(args, state))
+
+    def _clip_if_watched(self, *_: Any, **__: Any) -> None:
+        """Callbacks that look at the gradients before the step find them clipped, as without us."""
+        self._follow()
+        self._clipped, idle = None, TrainerCallback.on_pre_optimizer_step
+        hooks = [
+            type(each).on_pre_optimizer_step for each in self._trainer.callback_handler.callbacks
+        ]
+        if self._clipper is not None and any(hook is not idle for hook in hooks):
+            self._prepare_step()
+            self._clipped = self._clipper.clip_()
+
+    def _take_step(self, theirs: Callable[..., Any], closure: None = None) -> None:
         assert self._held is not None
-        optimizer, once = self._held.outer, ExitStack()
-
-        def step() -> None:
-            once.close()
-            if self._clipper is not None:
-                self._clipper.step(self.last_clip)
-                return
-            with self._observing():
-                optimizer.step()
-
-        once.enter_context(shadowing(optimizer, step=step))
-        return control
+        if closure is not None:
+            raise refusal("a closure", "run it before the step")
+        if not self._held.is_accumulating():
+            clipped, self._clipped = self._clipped, None
+            if clipped is None:
+                self._prepare_step()
+            self._step(theirs, clipped)
 
     def _log(self, log: Callable[..., None], logs: dict[str, Any], *args: Any, **kw: Any) -> None:
         if "loss" in logs:  # Evaluations and the final summary have other keys.

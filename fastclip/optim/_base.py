@@ -1,6 +1,8 @@
-"""The step and the saved state that our optimizers share."""
+"""What makes one of torch's optimizers ours: the options, the step and the saved state."""
 
+import inspect
 from collections.abc import Callable
+from functools import wraps
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -9,44 +11,27 @@ from torch.compiler import is_dynamo_compiling
 from torch.optim import Optimizer
 from torch.optim.optimizer import ParamsT
 
-from fastclip import _torch
-from fastclip._arguments import is_dtensor
-from fastclip._backends.batch import KERNEL_ORDERS, Findings, Report, Request
-from fastclip._backends.choice import kernels_for
-from fastclip._backends.cpu import CpuBatch
-from fastclip._clip.coalesce import coalesce_
-from fastclip._lists.updates import Updates
-from fastclip._migrations import check_format
+from fastclip import _migrations, _torch
 from fastclip._native import C
-from fastclip._policy.policy import Limit, Policy, names_in
-from fastclip._policy.result import ClipResult, result_of
+from fastclip._policy.groups import has_limit, limits_of, names_in
+from fastclip._policy.options import HasPolicy
+from fastclip._policy.policy import DEFAULTS, Limit, Policy, needs_norm
+from fastclip._policy.result import ClipResult
 from fastclip._policy.skips import Named
-from fastclip._rules import MASTER, RULES, Method, Row, Storage
-from fastclip.optim._carrier import FORMAT_VERSION, KEY, is_called_by_zero, loader, text_of
-from fastclip.optim._state import loaded, mended
+from fastclip._rules import RULES, Method, Storage
+from fastclip.optim._checkpoints import FORMAT_VERSION, KEY, add_history, loading, take_history
+from fastclip.optim._step import step
 
 if TYPE_CHECKING:
     from torch.distributed import ProcessGroup
 
-_FLAGS = ("foreach", "fused", "capturable", "differentiable")
-OPTIONS = ("max_norm", "norm_type", "clip_value", "skip_above", "max_skips", "master_weights")
+OPTIONS = frozenset((*DEFAULTS, "process_group", "master_weights"))
 
 
-class ClippingOptimizer(Optimizer):
+class ClippingOptimizer(HasPolicy, Optimizer):
     """Comes before one of torch's classes, whose arguments and groups it takes."""
 
-    _whole_options: tuple[str, ...] = OPTIONS
-    """The arguments that a group cannot have."""
-    _lent: Policy | None = None
-    """A Clipper's policy, during the step that the Clipper asked for."""
-    _findings: Findings | None = None
-    _is_checked = False
-    _given_to_zero: dict[str, Any] | None = None
-    """The options, if ZeroRedundancyOptimizer built this. It copies them into each group."""
-    _sent: list[str] | None = None
-    """The list in the first group that `state_dict` last filled."""
-    grad_scale: Tensor | None
-    found_inf: Tensor | int
+    _for_all_groups = OPTIONS - {"max_norm"}
 
     def __init__(
         self,
@@ -61,99 +46,107 @@ class ClippingOptimizer(Optimizer):
         master_weights: bool = False,
         **kwargs: Any,
     ) -> None:
-        self._policy = Policy(max_norm, norm_type, clip_value, skip_above, max_skips, process_group)
-        self._rule = self._method(bool(master_weights))
-        if is_called_by_zero():
-            given = max_norm, norm_type, clip_value, skip_above, max_skips, master_weights
-            self._given_to_zero = dict(zip(OPTIONS, given, strict=True))
+        given = max_norm, norm_type, clip_value, skip_above, max_skips
+        policy = Policy(dict(zip(DEFAULTS, given, strict=True)), process_group, always=False)
+        self._adopt(policy, Storage(master_weights=bool(master_weights)))
+        # It leaves no mark on the share of the parameters that it hands over.
+        if zero := _torch.caller("torch.distributed.optim", "ZeroRedundancyOptimizer"):
+            self._serve(zero, params)
         super().__init__(params, *args, **kwargs)
-        self.max_norm = max_norm
-        if master_weights:
-            self._step_supports_amp_scaling = True
-        if self._policy.measures:
-            self._check_norm_is_whole()
+        self.defaults.update(
+            policy.options, process_group=process_group, master_weights=self.master_weights
+        )
+        self._check(policy.options)
 
-    def _method(self, master_weights: bool) -> Method:
-        rule = next(rule for kind, rule in RULES.items() if isinstance(self, kind))
-        return Method(rule, Storage(master_weights=master_weights))
+    def _adopt(self, policy: Policy, storage: Storage) -> None:
+        rule = next(RULES[kind] for kind in type(self).__mro__ if kind in RULES)
+        self._policy, self._method = policy, Method(rule, storage)
 
-    @property
-    def max_norm(self) -> Limit:
-        """The limit. It may be assigned between steps; a new threshold starts a new history."""
-        return self._policy.max_norm
+    def _serve(self, zero: Optimizer, share: Any) -> None:
+        """ZeRO copies our options into each group, and calls none of our checkpoint methods."""
+        self._policy.is_partial = True
+        copied = {key: zero.defaults.pop(key) for key in OPTIONS & zero.defaults.keys()}
+        for group in (*share, *zero.param_groups):
+            for key in [key for key in copied if group[key] is copied[key]]:
+                del group[key]
+        zero.register_state_dict_post_hook(lambda _, saved: add_history(saved, self._policy))
+        zero.register_load_state_dict_pre_hook(
+            lambda _, saved: take_history(saved["param_groups"], self._policy)
+        )
 
-    @max_norm.setter
-    def max_norm(self, max_norm: Limit) -> None:
-        if max_norm is not None and not isinstance(max_norm, Tensor) and max_norm == 0:
-            raise ValueError("max_norm=0 would zero every gradient: pass None for no limit")
-        policy = self._policy
-        measures = max_norm is not None or policy.has_others
-        if self.defaults["differentiable"] and (measures or self._rule.storage.master_weights):
+    def _measures(self) -> bool:
+        return self._policy.measures or has_limit(self.param_groups)
+
+    def _is_plain(self) -> bool:
+        """Whether its step is `step` of _step.py and no more."""
+        kind, base = type(self), ClippingOptimizer
+        return kind.step is base.step and kind._update is base._update
+
+    def _refuse_clipper(self) -> None:
+        if self._measures():
+            raise ValueError(
+                f"fastclip.optim.{type(self).__name__} measures its own steps here, and a Clipper "
+                "would hide the true norm from it: give all the options to one of the two"
+            )
+
+    def _check(self, options: dict[str, Any]) -> None:
+        measures = needs_norm(options) or has_limit(self.param_groups)
+        if self.defaults["differentiable"] and (measures or self.master_weights):
             raise ValueError("differentiable=True goes with none of fastclip's options")
-        self._receive()
-        if measures and not policy.measures:
-            self._check_norm_is_whole()
-        policy.set_max_norm(max_norm)
+        if measures:
+            self._policy.check(self.param_groups)
+
+    def _assign(self, name: str, value: Any) -> None:
+        self._check(self._policy.options | {name: value})
+        super()._assign(name, value)
+        self.defaults[name] = value
         self._reserve_key()
 
-    def _check_norm_is_whole(self) -> None:
-        if self._given_to_zero is not None and self._policy.process_group is None:
-            raise ValueError(
-                "under ZeroRedundancyOptimizer the norm would be one rank's. It keeps "
-                "`process_group` for itself, so bind that to the class with functools.partial."
-            )
-        self._policy.check(self._parameters())
-
-    def _first_group(self) -> dict[str, Any]:
-        return self.param_groups[0] if self.param_groups else {}
-
-    def _reserve_key(self) -> None:
-        first = self._first_group()
-        if not self._policy.measures and self._given_to_zero is None:
-            first.pop(KEY, None)
-        elif first.get(KEY) != []:
-            first[KEY] = []
-
-    def _receive(self) -> None:
-        """Loads what has been put straight into the first group, as _carrier.py explains."""
-        if saved := self._first_group().get(KEY):
-            if saved is not self._sent:
-                loader(self._policy, saved)()
-                self._sent = saved
-            self._reserve_key()
+    @property
+    def master_weights(self) -> bool:
+        return self._method.storage.master_weights
 
     @property
     def last_clip(self) -> ClipResult | None:
         """What the last step found. None before it, or if nothing is measured."""
-        if self._findings is None:
-            return None
-        self._findings = Report(*self._findings)
-        return result_of(self._findings)
+        return self._policy.last_clip()
 
     @property
-    def skipped_steps(self) -> Tensor:
-        """A 0-d count of the steps that this optimizer has skipped."""
-        self._receive()
-        return self._policy.skipped_steps()
+    def _step_supports_amp_scaling(self) -> bool:
+        """If so, GradScaler leaves the unscaling to us, and calls the steps that overflow too."""
+        return self._measures() or self.master_weights or bool(self.defaults.get("fused"))
+
+    @_step_supports_amp_scaling.setter
+    def _step_supports_amp_scaling(self, _: bool) -> None:
+        """torch's constructor sets it for ``fused``."""
+
+    def _check_group(self, group: dict[str, Any]) -> None:
+        if not group.keys().isdisjoint(self._for_all_groups):
+            raise ValueError(
+                f"`{min(self._for_all_groups & group.keys())}` is for all groups together, and "
+                "cannot be given to one. Pass it to the constructor, or use several optimizers."
+            )
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
-        given = self._given_to_zero or {}
-        for key in self._whole_options if isinstance(param_group, dict) else ():
-            if key in param_group and not (key in given and param_group[key] is given[key]):
-                raise ValueError(
-                    f"`{key}` is for all groups together, and cannot be given to one. Pass it to "
-                    "the constructor, or use an optimizer for each group."
-                )
-        super().add_param_group(param_group)
-        self._is_checked = False
-        if len(self.param_groups) == 1:
-            self._reserve_key()
+        if not isinstance(param_group, dict):
+            return super().add_param_group(param_group)  # It raises.
+        self._check_group(param_group)
+        limits_of([param_group])
+        # torch copies `defaults`, which would make the shared limit this group's own.
+        absent = (self._for_all_groups | OPTIONS) - param_group.keys()
+        try:
+            super().add_param_group(param_group)
+        finally:
+            for key in absent:
+                param_group.pop(key, None)
+        self._reserve_key()
 
-    def _parameters(self) -> list[Tensor]:
-        return [parameter for group in self.param_groups for parameter in group["params"]]
-
-    def _named(self) -> Named:
-        return names_in(self)
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        """torch's, in one native call."""
+        if not set_to_none or is_dynamo_compiling() or _torch.is_profiling():
+            super().zero_grad(set_to_none)
+        else:
+            C.drop_grads(self.param_groups)
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Measures the gradients, then unscales, clips and updates in one pass, or skips.
@@ -164,169 +157,116 @@ class ClippingOptimizer(Optimizer):
         if is_dynamo_compiling():  # The kernels are already the fused form.
             return torch.compiler.disable(ClippingOptimizer.step)(self, closure)
         # A subclass's own `step` has been wrapped, and has already run the hooks.
-        if not _torch.is_observed(self) or hasattr(type(self).step, "runs_hooks"):
+        if _torch.is_observed(self) and not hasattr(type(self).step, "runs_hooks"):
+            return (
+                _observed_step(self) if closure is None else _observed_step(self, closure=closure)
+            )
+        try:
             return self._step(closure)
-        return _observed_step(self) if closure is None else _observed_step(self, closure=closure)
+        except BaseException:
+            self._forget_scale()
+            raise
 
     # Keeps torch from wrapping it for hooks and the profiler, which takes as long as a small step.
     step.hooked = True  # type: ignore[attr-defined]
 
     @staticmethod
     def profile_hook_step(func: Any) -> Any:
-        wrapped: Any = Optimizer.profile_hook_step(func)
-        wrapped.runs_hooks = True
+        hooked = Optimizer.profile_hook_step(func)
+
+        @wraps(hooked)
+        def wrapped(self: ClippingOptimizer, *args: Any, **kwargs: Any) -> Any:
+            try:
+                return hooked(self, *args, **kwargs)
+            except BaseException:
+                self._forget_scale()
+                raise
+
+        wrapped.runs_hooks = True  # type: ignore[attr-defined]
         return wrapped
 
-    def _step(self, closure: Callable[[], Any] | None = None) -> Any:
+    def _forget_scale(self) -> None:
+        """GradScaler takes these away only after a step that returns."""
+        for name in ("grad_scale", "found_inf"):
+            vars(self).pop(name, None)
+
+    def _step(self, closure: Callable[[], Any] | None) -> Any:
         if self.defaults["differentiable"]:
+            self._check(self._policy.options)
             theirs: Any = super().step.__func__  # type: ignore[attr-defined]
             return (theirs.__wrapped__ if hasattr(theirs, "hooked") else theirs)(self, closure)
         loss = None
         if closure is not None:
             with torch.enable_grad():
                 loss = closure()
-        if self.param_groups and self.param_groups[0].get(KEY):
-            self._receive()
-            self._sent = None  # If it comes back after this step, it has been loaded.
-        own, policy = self.__dict__, self._lent or self._policy
+        own, policy = self.__dict__, self._policy
+        for group in self.param_groups:
+            self._check_group(group)
         scale, found_inf = own.get("grad_scale"), own.get("found_inf")
         # A scaler that saw no gradient gives the number 0.
-        if found_inf is not None and not isinstance(found_inf, Tensor):
-            found_inf = None
-        measures, skips = policy.measures or policy is self._lent, policy.skips
-
-        is_local = policy.process_group is None and policy.request.order in KERNEL_ORDERS
-        tensors = kernels = None
-        if self._is_checked and (is_local or not measures):
-            tensors = C.direct_updates(self.param_groups, self.state, self._rule, False)
-            kernels = None if tensors is None else kernels_for(tensors)
-        if tensors is None or kernels is None:
-            self._findings = self._step_by_rows(policy if measures else None, scale, found_inf)
-        elif not measures:
-            self._findings = None
-            kernels(tensors).transform(Request(scale=scale, found_inf=found_inf))
-        elif kernels is CpuBatch and scale is found_inf is None and skips.state is skips.host:
-            # The same as below. A step starts from cold caches, where those few Python calls take
-            # a quarter of a small network's time.
-            self._findings = C.cpu_run(tensors, policy.request)
-            if not (skips.numbers[1] or skips.told):  # No run of skips to speak of, or to forget.
-                return loss
-        else:
-            self._findings = policy.run(kernels(tensors), scale, found_inf)
-        if policy.measures and policy is not self._lent:
-            skips.watch(self._named, scale)
+        self._update(scale, found_inf if isinstance(found_inf, Tensor) else None)
+        if policy.findings is not None:
+            if found_inf is not None and _torch.is_distributed():
+                self._share_overflow()
+            policy.skips.watch(self._named, scale)
         return loss
 
-    def _rows(self) -> list[Row]:
-        rows: dict[int, Row] = {}
-        for group in self.param_groups:
-            for weight in group["params"]:
-                if (grad := weight.grad) is None or id(weight) in rows:
-                    continue
-                if is_dtensor(grad) and grad.placements != weight.placements:
-                    grad = grad.redistribute(placements=weight.placements)
-                rows[id(weight)] = Row(group, weight, grad, self.state.get(weight) or {})
-        return list(rows.values())
+    def _update(self, scale: Tensor | None, found_inf: Tensor | None) -> None:
+        step(self.param_groups, self.state, self._method, self._policy, scale, found_inf)
 
-    @torch.no_grad()
-    def _step_by_rows(
-        self, policy: Policy | None, scale: Tensor | None, found_inf: Tensor | None
-    ) -> Findings | None:
-        """The step in its general form, which also makes the state."""
-        rows = self._rows()
-        updates = Updates(rows, self._rule)
-        coalesce_([rows[i].grad for i in updates.rest])
-        mends = [(rows[i], new) for i in updates.rest if (new := mended(rows[i], self._rule))]
-        parameters, batch = self._parameters(), None
-        if policy is not None:
-            batch = policy.batch(parameters, policy.usage._replace(writes=False, widens=True))
-        created = [row.weight for row, _ in mends if not row.state]
-        for row, new in mends:
-            row.state.update(new)
-            self.state[row.weight] = row.state
-        if mends:
-            updates = Updates(rows, self._rule)
+    def _share_overflow(self) -> None:
+        """The scaler has looked at this rank alone, so the ranks' scales would drift apart."""
+        scaler, result = _torch.caller("torch.amp", "GradScaler"), self.last_clip
+        if scaler is not None and result is not None:
+            _torch.set_stage(scaler, self, "READY", result._report.found_inf_float)
 
-        findings: Findings | None = None
-        if policy is None:
-            updates(Request(scale=scale, found_inf=found_inf))
-        elif batch is None:
-            findings = policy.nothing(parameters)
-        else:
-            findings = Report(*policy.run(batch, scale, found_inf, updates))
-            found_inf = findings.skipped
-        # On a device a skipped first step leaves state that is as good as none, and is not read.
-        if created and found_inf is not None and found_inf.is_cpu and found_inf:
-            for weight in created:
-                del self.state[weight]
-        self._is_checked = True
-        return findings
+    def _named(self) -> Named:
+        return names_in(self.param_groups)
+
+    def _reserve_key(self) -> None:
+        for first in self.param_groups[:1]:
+            first.pop(KEY, None)
+            if self._measures():
+                first[KEY] = []
 
     def state_dict(self) -> dict[str, Any]:
         """torch's, with the histories and the skip counts as one string in the first group."""
-        if not (self._policy.measures and self.param_groups):
+        self._reserve_key()
+        if not self._measures():
             return super().state_dict()
-
-        def add(_: Optimizer, state: dict[str, Any]) -> None:
-            live = self.param_groups[0].get(KEY)
-            self._receive()
-            text = state["param_groups"][0][KEY] = text_of(self._policy)
-            if self._given_to_zero is not None and isinstance(live, list):
-                live[:] = [text]
-                self._sent = live
-
-        with self.register_state_dict_post_hook(add, prepend=True):  # The user's hooks see it.
+        # As the first hook, so that the user's see it.
+        with self.register_state_dict_post_hook(
+            lambda _, saved: add_history(saved, self._policy), prepend=True
+        ):
             return super().state_dict()
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """Loads our state or torch's. The options stay those of the constructor."""
-        flags = [{key: g[key] for key in _FLAGS if key in g} for g in self.param_groups]
-        seen: list[Any] = []
-
-        def check(_: Optimizer, saved: dict[str, Any]) -> None:
-            first = saved["param_groups"][0] if saved["param_groups"] else {}
-            seen[:] = saved, loader(self._policy, first.get(KEY))
-
-        def finish(_: Optimizer) -> None:
-            saved, load = seen
-            load()
-            keys = [key for group in saved["param_groups"] for key in group["params"]]
-            for key, weight in zip(keys, self._parameters(), strict=True):
-                if saved["state"].get(key):
-                    self.state[weight].pop(MASTER, None)
-                    self.state[weight].update(loaded(saved["state"][key], weight, self._rule))
-            for group, own in zip(self.param_groups, flags, strict=True):
-                group.update(own)
+        """Loads our state or torch's, whole or not at all. The constructor's options stay."""
+        with loading(self, self._method, self._policy):
+            super().load_state_dict(state_dict)
             self._reserve_key()
 
-        # As hooks, these run after the user's have rewritten the state, and before they see it.
-        with (
-            self.register_load_state_dict_pre_hook(check),
-            self.register_load_state_dict_post_hook(finish, prepend=True),
-        ):
-            super().load_state_dict(state_dict)
-
     def __getstate__(self) -> dict[str, Any]:
-        self._receive()
-        own = {
-            "format_version": FORMAT_VERSION,
-            "policy": self._policy,
-            "master_weights": self._rule.storage.master_weights,
-            "unscales": vars(self).get("_step_supports_amp_scaling", False),
-        }
+        own = {"format_version": FORMAT_VERSION, "policy": self._policy}
         return super().__getstate__() | {KEY: own}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        state = dict(state)
-        if (own := state.pop(KEY, None)) is not None:  # torch's load_state_dict comes here too.
-            check_format(own, "optimizer", "policy", FORMAT_VERSION)
-            self._policy = own["policy"]
-            self._rule = self._method(own["master_weights"])
-            if own["unscales"]:
-                self._step_supports_amp_scaling = True
+        if KEY in state:  # torch's load_state_dict comes here too.
+            _migrations.check_format(state[KEY], "optimizer", "policy", FORMAT_VERSION)
+            state = _migrations.optimizer(dict(state), KEY)
+            storage = Storage(master_weights=state["defaults"]["master_weights"])
+            self._adopt(state.pop(KEY)["policy"], storage)
         super().__setstate__(state)
 
 
-@Optimizer.profile_hook_step
+def signature_with_options(signature: inspect.Signature) -> inspect.Signature:
+    """``signature`` with those of our options that it lacks, in place of any ``**``."""
+    ours = inspect.signature(ClippingOptimizer.__init__).parameters
+    named = {n: each for n, each in signature.parameters.items() if each.kind != each.VAR_KEYWORD}
+    more = [each for name, each in ours.items() if name in OPTIONS and name not in named]
+    return signature.replace(parameters=[*named.values(), *more])
+
+
+@ClippingOptimizer.profile_hook_step
 def _observed_step(optimizer: ClippingOptimizer, closure: Callable[[], Any] | None = None) -> Any:
     return optimizer._step(closure)

@@ -1,10 +1,8 @@
 """float32 copies of 16-bit parameters."""
 
-import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
-from math import inf
 from typing import Any
 
 import torch
@@ -16,18 +14,13 @@ from fastclip._arguments import Tensors, as_list, check_tensors
 from fastclip._backends.batch import Request, Usage
 from fastclip._backends.memory import check_readable, overlapping
 from fastclip._lists import batch_of, first_of_each
-from fastclip._lists.local import make_batch
-from fastclip._lists.updates import Updates
 from fastclip._migrations import FORMAT_VERSION, check_format
-from fastclip._rules import MASTER, RULES, Method, Row, Storage
+from fastclip._policy.groups import parameters_in
 from fastclip._torch import local
 from fastclip.optim._wrappers import Held
 
 _HALVES = (torch.float16, torch.bfloat16)
 _REMEDY = "An optimizer of fastclip.optim with master_weights=True needs no MasterWeights."
-# The update kernels take a copy only where it still rounds to its weight. A step of length zero is
-# therefore the comparison that `_refresh` needs, in one pass.
-_STANDSTILL = {"lr": 0.0, "weight_decay": 0.0, "momentum": 0.0, "dampening": 0.0}
 
 
 def _placements(tensor: Tensor) -> object:
@@ -57,26 +50,23 @@ class _Pair:
         self.known: Tensor | None = state.get("known")
         """This rank's part of the parameter, as it was when the copy last agreed with it."""
 
-    def is_comparable(self) -> bool:
+    def comparable(self) -> Tensor | None:
+        """`known`, unless the parameter has since been converted."""
         known, own = self.known, local(self.parameter)
-        return known is not None and all(
-            getattr(known, name) == getattr(own, name) for name in ("dtype", "device", "shape")
-        )
+        names = "dtype", "device", "shape"
+        return known if all(getattr(known, n, None) == getattr(own, n) for n in names) else None
 
 
 @torch.no_grad()
 def _mark_seen(pairs: list[_Pair]) -> None:
+    known: list[Any] = []
     for pair in pairs:
-        if not pair.is_comparable():
+        if pair.comparable() is None:
             with torch.inference_mode(False):
                 pair.known = torch.empty_like(local(pair.parameter))
+        known.append(pair.known)
     if pairs:
-        torch._foreach_copy_(*_known_and_present(pairs))
-
-
-def _known_and_present(pairs: list[_Pair]) -> tuple[list[Tensor], list[Tensor]]:
-    known = [pair.known for pair in pairs if pair.known is not None]
-    return known, [local(pair.parameter) for pair in pairs]
+        torch._foreach_copy_(known, [local(pair.parameter) for pair in pairs])
 
 
 def _equal(known: Tensor, present: Tensor) -> bool:
@@ -89,38 +79,21 @@ def _equal(known: Tensor, present: Tensor) -> bool:
 
 @torch.no_grad()
 def _refresh(pairs: list[_Pair]) -> None:
-    """If the model has been written to, each element of a copy that no longer rounds to its
-    parameter takes the parameter's value.
+    """Each element of a copy takes its parameter's value, if that has been overwritten by one that
+    the copy does not round to.
 
     Version counters miss a broadcast, ``.data`` and a sharded checkpoint, so values are compared.
     """
-    unwritten = None
     for pair in pairs:
-        check_readable(local(pair.parameter))
-    if pairs and all(pair.is_comparable() for pair in pairs):
-        known, present = _known_and_present(pairs)
-        if all(each.is_cpu for each in known):
-            if all(map(_equal, known, present)):
-                return
-        else:  # The host does not learn the answer.
-            torch._foreach_sub_(known, present)
-            unwritten = make_batch(known, Usage(inf)).clip(inf, inf) == 0
-    weights = [pair.parameter.data for pair in pairs]  # These have version counters of their own.
-    rows = [Row(_STANDSTILL, w, w, {MASTER: p.copy}) for w, p in zip(weights, pairs, strict=True)]
-    halves = [i for i, weight in enumerate(weights) if weight.dtype in _HALVES]
-    method = Method(RULES[torch.optim.SGD], Storage(master_weights=True))
-    updates = Updates([rows[i] for i in halves], method)
-    others = set(range(len(pairs))).difference(halves).union(halves[i] for i in updates.rest)
-    for batch in updates.batches:
-        batch.transform(Request(clip_value=0.0, found_inf=unwritten))
-    for i in sorted(others):
-        copy = local(pairs[i].copy)
-        weight = local(weights[i]).to(copy.device)
-        stays = copy.to(weight.dtype) == weight
-        if unwritten is not None:
-            stays |= unwritten.to(copy.device)
-        copy.copy_(torch.where(stays, copy, weight))
-    _mark_seen(pairs)
+        weight, copy, known = local(pair.parameter), local(pair.copy), pair.comparable()
+        check_readable(weight)
+        if known is not None and weight.is_cpu and _equal(known, weight):
+            continue
+        stays = copy.to(weight) == weight
+        if known is not None:
+            stays |= known == weight
+        torch.where(stays.to(copy.device), copy, weight.to(copy), out=copy)
+        _mark_seen([pair])
 
 
 def _write_back(pairs: list[_Pair]) -> None:
@@ -139,16 +112,12 @@ def _zero(parameters: list[Tensor], set_to_none: bool) -> None:
             parameter.grad.detach().zero_()
 
 
-def _held_by(optimizer: Any) -> list[Tensor]:
-    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
-
-
 class MasterWeights:
     """Keeps float32 copies of float16 and bfloat16 parameters, for the optimizer to update.
 
     :meth:`Clipper.clip_` fills the copies' gradients, and the optimizer's step writes the weights
     back. Whatever overwrites a parameter meanwhile, such as a checkpoint or a broadcast, is what
-    the next step starts from. For Adam, AdamW and SGD, ``fastclip.optim`` with
+    the next step starts from. For the rules that it has, ``fastclip.optim`` with
     ``master_weights=True`` is simpler and faster.
 
     Args:
@@ -161,8 +130,6 @@ class MasterWeights:
     """
 
     _clipper_steps = False
-    _uncopied: frozenset[Tensor] = frozenset()
-    """The 16-bit parameters that an optimizer held as they are, from the start."""
 
     def __init__(self, parameters: Tensors | Module) -> None:
         self._model = list(
@@ -211,25 +178,35 @@ class MasterWeights:
                 raise ValueError(
                     f"parameter {i} of `state` must have shape {tuple(parameter.shape)}"
                 )
-        with torch.no_grad():
-            for parameter, value in zip(self._parameters, saved, strict=True):
-                parameter.copy_(value)
+            if local(value).isnan().any():
+                raise ValueError(f"parameter {i} of `state` holds NaN")
+        before = [each.clone() for each in self.state_dict()["parameters"]]
+        try:
+            self._write(saved)
+        except BaseException:
+            self._write(before)
+            raise
+
+    @torch.no_grad()
+    def _write(self, values: list[Tensor]) -> None:
+        for parameter, value in zip(self._parameters, values, strict=True):
+            parameter.copy_(value)
         self.write_back()
+
+    def _check(self, held: list[Tensor]) -> None:
+        if any(each.dtype in _HALVES and each.requires_grad for each in held):
+            raise ValueError(
+                "the optimizer has a 16-bit parameter that `master` has no copy of, so it would "
+                f"lose small updates. {_REMEDY}"
+            )
 
     def _attach(self, optimizers: list[Held]) -> None:
         """Makes the optimizers' own `step` and `zero_grad` reach the model."""
-        holds = {parameter for held in optimizers for parameter in _held_by(held.inner)}
+        holds = {parameter for held in optimizers for parameter in parameters_in(held.groups())}
         originals = any(pair.parameter in holds for pair in self._pairs.values())
         if originals or holds.isdisjoint(self._parameters):
             raise ValueError(
                 "the optimizer lacks the copies of `master`: make it from master.parameters()"
-            )
-        if uncopied := {each for each in holds if each.dtype in _HALVES and each.requires_grad}:
-            self._uncopied |= uncopied
-            warnings.warn(
-                "the optimizer has 16-bit parameters that `master` has no copy of, so they will "
-                f"lose small updates. {_REMEDY}",
-                stacklevel=4,
             )
         for held in optimizers:
             # accelerate's wrapper calls the inner zero_grad, and only when a sum is complete.
@@ -246,7 +223,7 @@ class MasterWeights:
         self, optimizer: Any, zero_grad: Callable[..., None], set_to_none: bool = True
     ) -> None:
         zero_grad() if set_to_none else zero_grad(set_to_none=False)
-        for pair in self._pairs_of(_held_by(optimizer)):
+        for pair in self._pairs_of(parameters_in(optimizer.param_groups)):
             _zero([pair.parameter], set_to_none)
             pair.is_routed = False
 
@@ -255,7 +232,7 @@ class MasterWeights:
             return torch.compiler.disable(self._before_step)(optimizer)
         if self._clipper_steps:
             return
-        pairs = self._pairs_of(_held_by(optimizer))
+        pairs = self._pairs_of(parameters_in(optimizer.param_groups))
         if any(pair.parameter.grad is not None and not pair.is_routed for pair in pairs):
             raise RuntimeError(
                 "the gradients have not reached the master weights: call the Clipper's clip_() "
@@ -267,14 +244,12 @@ class MasterWeights:
         if torch.compiler.is_dynamo_compiling():
             return torch.compiler.disable(self._after_step)(optimizer)
         if not self._clipper_steps:
-            self._finish_step(self._pairs_of(_held_by(optimizer)))
+            self._finish_step(self._pairs_of(parameters_in(optimizer.param_groups)))
 
     @contextmanager
-    def _stepping(self, held: list[Tensor], refreshed: bool) -> Iterator[None]:
+    def _stepping(self, held: list[Tensor]) -> Iterator[None]:
         """Around a Clipper's step, which may be skipped, or be of an optimizer with no hooks."""
-        pairs = self._pairs_of(held)
-        if not refreshed:
-            _refresh(pairs)
+        _refresh(pairs := self._pairs_of(held))
         self._clipper_steps = True
         try:
             yield
@@ -289,13 +264,7 @@ class MasterWeights:
     def _route(self, held: list[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
         """The parameters to take gradients from, and a destination for each gradient."""
         held = first_of_each(held)[0]
-        if not torch.compiler.is_compiling():
-            if {p for p in held if p.dtype in _HALVES and p.grad is not None} - self._uncopied:
-                raise ValueError(
-                    "the optimizer has gained a 16-bit parameter that `master` has no copy of, so "
-                    f"it would lose small updates. {_REMEDY}"
-                )
-            _refresh(self._pairs_of(held))
+        self._check(held)
         sources, outs = [], []
         for parameter in held:
             source, pair = parameter, self._pairs.get(parameter)

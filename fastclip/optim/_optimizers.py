@@ -1,17 +1,23 @@
 """The public classes."""
 
+import inspect
+from typing import Any, TypeVar
+
 import torch
 
-from fastclip.optim._base import ClippingOptimizer
+from fastclip.optim._base import ClippingOptimizer, signature_with_options
 
-_ARGUMENTS = """
+_Kind = TypeVar("_Kind", bound=type[ClippingOptimizer])
+
+_DOC = """:class:`torch.optim.{name}`, which also clips.
 
     It takes torch's arguments, and these by keyword. Any of ``max_norm``, ``clip_value``,
     ``skip_above`` and ``max_skips`` makes it measure each step, and skip one that is not finite.
 
     Args:
-        max_norm: the limit on the norm of all the gradients: a number, a one-element tensor that
-            is read at each step, a :class:`fastclip.Percentile` or a :class:`fastclip.ZScore`.
+        max_norm: the limit on the norm of the gradients: a number, a one-element tensor that is
+            read at each step, a :class:`fastclip.Percentile` or a :class:`fastclip.ZScore`. A group
+            with its own ``"max_norm"`` is clipped by its own norm instead, or if None not at all.
         norm_type: the order of the norm.
         clip_value: the largest magnitude of an element, applied before the norm.
         skip_above: a limit of the same kinds as ``max_norm``. A step above it is skipped.
@@ -28,21 +34,38 @@ _ARGUMENTS = """
     """
 
 
+def _described(kind: _Kind) -> _Kind:
+    """Config systems filter by signature, so it shows the running torch's arguments, and ours."""
+
+    def __init__(self: ClippingOptimizer, *args: Any, **kwargs: Any) -> None:
+        super(kind, self).__init__(*args, **kwargs)  # type: ignore[arg-type]
+
+    theirs = inspect.signature(kind.__bases__[1].__init__)  # type: ignore[misc]
+    vars(__init__)["__signature__"] = signature_with_options(theirs)
+    kind.__init__, kind.__doc__ = __init__, _DOC.format(name=kind.__name__)  # type: ignore[method-assign]
+    return kind
+
+
+@_described
 class Adam(ClippingOptimizer, torch.optim.Adam):
-    __doc__ = ":class:`torch.optim.Adam`, which also clips." + _ARGUMENTS.format(name="Adam")
+    pass
 
 
+@_described
 class AdamW(ClippingOptimizer, torch.optim.AdamW):
-    __doc__ = ":class:`torch.optim.AdamW`, which also clips." + _ARGUMENTS.format(name="AdamW")
+    pass
 
 
+@_described
 class SGD(ClippingOptimizer, torch.optim.SGD):
-    __doc__ = ":class:`torch.optim.SGD`, which also clips." + _ARGUMENTS.format(name="SGD")
+    pass
 
 
+@_described
 class RMSprop(ClippingOptimizer, torch.optim.RMSprop):
-    __doc__ = ":class:`torch.optim.RMSprop`, which also clips." + _ARGUMENTS.format(name="RMSprop")
+    pass
 
 
+@_described
 class Adagrad(ClippingOptimizer, torch.optim.Adagrad):
-    __doc__ = ":class:`torch.optim.Adagrad`, which also clips." + _ARGUMENTS.format(name="Adagrad")
+    pass

@@ -1,6 +1,8 @@
 """Randomized Advantage Transformation as an optimizer: the solve's memory, and the replicas."""
 
-from collections.abc import Callable
+import inspect
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any, Literal
 
 import torch
@@ -10,13 +12,15 @@ from torch.optim.optimizer import ParamsT
 
 import fastclip
 from fastclip._arguments import as_number
-from fastclip._backends.batch import Report, Request, working_dtype
+from fastclip._backends.batch import Request, group_requests, working_dtype
 from fastclip._backends.reference import Scaling, beside
 from fastclip._clip.flat import flat_grads, new_grad
+from fastclip._policy.groups import limits_of, parameters_in
 from fastclip._policy.policy import Limit
-from fastclip.optim._base import OPTIONS
+from fastclip.optim._base import OPTIONS, signature_with_options
 from fastclip.optim._optimizers import SGD
 from fastclip.optim._state import APPLIED
+from fastclip.optim._step import unscaler
 
 if TYPE_CHECKING:
     from torch.distributed import ProcessGroup
@@ -24,6 +28,10 @@ if TYPE_CHECKING:
     from fastclip.per_sample import Jacobian
 
 Memory = Literal["gradient", "kaczmarz"] | None
+
+
+def _sizes(weights: list[Tensor]) -> list[int]:
+    return [weight.numel() for weight in weights]
 
 
 class RAT(SGD):
@@ -53,7 +61,7 @@ class RAT(SGD):
         >>> optimizer.step()
     """
 
-    _whole_options = (*OPTIONS, "damping", "memory", "decay", "replica_group")
+    _for_all_groups = SGD._for_all_groups | {"damping", "memory", "decay", "replica_group"}
 
     def __init__(
         self,
@@ -67,11 +75,11 @@ class RAT(SGD):
         replica_group: "ProcessGroup | None" = None,
         **options: Any,
     ) -> None:
-        if unknown := options.keys() - {*OPTIONS, "process_group"}:
+        if unknown := {key for key in options.keys() - OPTIONS if options[key]}:  # SGD's are off.
             raise TypeError(f"RAT() got an unexpected keyword argument {min(unknown)!r}")
         if memory not in ("gradient", "kaczmarz", None):
             raise ValueError(f'`memory` must be "gradient", "kaczmarz" or None, not {memory!r}')
-        self._memory, self._decay, self.damping = memory, as_number(decay, "decay"), damping
+        self._memory, self._decay = memory, as_number(decay, "decay")
         if not 0 <= self._decay <= 1:
             raise ValueError(f"`decay` must be from 0 to 1, not {decay}")
         if replica_group is not None and not isinstance(replica_group, dist.ProcessGroup):
@@ -81,8 +89,19 @@ class RAT(SGD):
             )
         self._replicas = replica_group if replica_group and replica_group.size() > 1 else None
         super().__init__(params, lr, max_norm=max_norm, **options)
-        # A scaler then calls every step: its overflows count, and no rank misses an all-reduce.
-        self._step_supports_amp_scaling = True
+        self.damping = damping
+        self.defaults.update(memory=memory, decay=decay, replica_group=self._replicas)
+
+    vars(__init__)["__signature__"] = signature_with_options(inspect.signature(__init__))
+
+    @property
+    def _step_supports_amp_scaling(self) -> bool:
+        """A scaler then calls every step, so no rank misses an all-reduce."""
+        return True
+
+    @_step_supports_amp_scaling.setter
+    def _step_supports_amp_scaling(self, _: bool) -> None:
+        pass
 
     @property
     def memory(self) -> Memory:
@@ -101,15 +120,27 @@ class RAT(SGD):
     def damping(self, damping: float) -> None:
         if not 0 < (number := as_number(damping, "damping")) < torch.inf:
             raise ValueError(f"`damping` must be positive and finite, not {number}")
-        self._damping = number
+        self._damping = self.defaults["damping"] = number
 
     @property
     def _changes_gradient(self) -> bool:
         """Whether the gradient to clip is known only inside the step."""
         return self._replicas is not None or self._memory == "kaczmarz"
 
+    def _refuse_clipper(self) -> None:
+        if self._changes_gradient:
+            raise ValueError(
+                'under `replica_group` or memory="kaczmarz", RAT forms its gradient inside its '
+                "step, too late for a Clipper: give the options to RAT itself"
+            )
+        super()._refuse_clipper()
+
     def _trainable(self) -> list[Tensor]:
-        return [weight for weight in dict.fromkeys(self._parameters()) if weight.requires_grad]
+        return [
+            weight
+            for weight in dict.fromkeys(parameters_in(self.param_groups))
+            if weight.requires_grad
+        ]
 
     def _applied(self, weights: list[Tensor]) -> Tensor:
         """g, as one vector."""
@@ -188,12 +219,7 @@ class RAT(SGD):
             if APPLIED in state:
                 state[APPLIED].zero_()
 
-    def _step(self, closure: Callable[[], Any] | None = None) -> Any:
-        loss = None
-        if closure is not None:
-            with torch.enable_grad():
-                loss = closure()
-        scale, found_inf = vars(self).get("grad_scale"), vars(self).get("found_inf")
+    def _update(self, scale: Tensor | None, found_inf: Tensor | None) -> None:
         if self._replicas is not None and (scale is not None or found_inf is not None):
             raise RuntimeError(
                 "a loss scaler decides on one rank's gradients, so it cannot go with "
@@ -208,18 +234,22 @@ class RAT(SGD):
                     )
         weights = self._trainable()
         if not any(self._replicas is not None or weight.grad is not None for weight in weights):
-            super()._step()
-            return loss
+            return super()._update(scale, found_inf)
         with torch.no_grad():
             gradient = self._gradient(weights, scale)
-            parts = gradient.split([weight.numel() for weight in weights])
             if self._changes_gradient:
-                self._step_on(dict(zip(weights, map(new_grad, weights, parts), strict=True)))
+                # Some of the parts would be views of `gradient`, which the step unscales.
+                parts = (gradient if scale is None else gradient.clone()).split(_sizes(weights))
+                unscale = unscaler(self.param_groups, scale)
+                with self._gradients(
+                    dict(zip(weights, map(new_grad, weights, parts), strict=True))
+                ):
+                    super()._update(scale, found_inf)
+                unscale()
             else:
-                super()._step()
+                super()._update(scale, found_inf)
             if self._memory is not None:
                 self._remember(weights, gradient, scale, found_inf)
-        return loss
 
     def _gradient(self, weights: list[Tensor], scale: Tensor | None) -> Tensor:
         """What the step is to clip, still under any loss scale."""
@@ -233,35 +263,45 @@ class RAT(SGD):
             gradient += kept if scale is None else kept * beside(scale.reshape(()), kept)
         return gradient
 
-    def _step_on(self, grads: dict[Tensor, Tensor]) -> None:
-        """Steps on ``grads``, and leaves each ``.grad`` as it was."""
-        own = {weight: weight.grad for weight in self._parameters()}
+    @contextmanager
+    def _gradients(self, grads: dict[Tensor, Tensor]) -> Iterator[None]:
+        """Puts ``grads`` in the place of each ``.grad`` for the length of a block."""
+        own = {weight: weight.grad for weight in parameters_in(self.param_groups)}
         try:
             for weight in own:
                 weight.grad = grads.get(weight)
-            super()._step()
+            yield
         finally:
             for weight, grad in own.items():
                 weight.grad = grad
 
+    def _clipped(self, weights: list[Tensor], gradient: Tensor, scale: Tensor | None) -> Tensor:
+        """``gradient`` as the last step applied it."""
+        request, result = self._policy.request._replace(scale=scale), self.last_clip
+        if result is None:
+            return Scaling.of(Request(scale=scale))(gradient, gradient.dtype)
+        if (limits := limits_of(self.param_groups)) is None:
+            return Scaling.of(request.decided(result._report, steps=True))(gradient, gradient.dtype)
+        requests = group_requests(request, result._report, limits, steps=True)
+        pairs = zip(self.param_groups, map(Scaling.of, requests), strict=True)
+        scalings = {weight: scaling for group, scaling in pairs for weight in group["params"]}
+        parts = zip(weights, gradient.split(_sizes(weights)), strict=True)
+        return torch.cat([scalings[weight](part, part.dtype) for weight, part in parts])
+
     def _remember(
-        self, weights: list[Tensor], gradient: Tensor, scale: Tensor | None, found_inf: object
+        self, weights: list[Tensor], gradient: Tensor, scale: Tensor | None, skipped: Tensor | None
     ) -> None:
-        request = Request(scale=scale, clip_value=self._policy.request.clip_value)
-        skipped = found_inf if isinstance(found_inf, Tensor) else None
-        if self._findings is not None:
-            report = self._findings = Report(*self._findings)
-            request = request._replace(max_norm=report.max_norm, total_norm=report.total_norm)
-            skipped = report.skipped
-        applied = Scaling.of(request)(gradient, gradient.dtype)
+        applied = self._clipped(weights, gradient, scale)
+        if self.last_clip is not None:
+            skipped = self.last_clip.skipped
         if skipped is not None:  # Reading it would wait for the device.
             skipped = beside(skipped.reshape(()).bool(), applied)
             applied = torch.where(skipped, self._applied(weights), applied)
-        for weight, part in zip(weights, applied.split([w.numel() for w in weights]), strict=True):
+        for weight, part in zip(weights, applied.split(_sizes(weights)), strict=True):
             state = self.state[weight]
             if APPLIED not in state:
                 with torch.inference_mode(False):
-                    dtype = torch.float32 if self._rule.has_master(weight) else None
+                    dtype = torch.float32 if self._method.has_master(weight) else None
                     state[APPLIED] = torch.empty_like(weight, dtype=dtype)
             state[APPLIED].copy_(part.view(weight.shape))
         for weight, state in self.state.items():

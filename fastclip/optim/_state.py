@@ -63,10 +63,6 @@ def _fitted(row: Row, method: Method, key: str) -> Tensor:
 def mended(row: Row, method: Method) -> dict[str, Tensor]:
     """Checks a row that no kernel took, and gives the state that it lacks or that must change."""
     weight, state = row.weight, row.state
-    if weight.layout != torch.strided or weight.is_nested:
-        raise NotImplementedError(
-            "fastclip.optim takes only dense parameters: use torch's optimizer and a Clipper"
-        )
     check_dtype(row.grad, clamps=False)
     check_writable(local(weight))
     check_readable(local(row.grad))
@@ -76,7 +72,7 @@ def mended(row: Row, method: Method) -> dict[str, Tensor]:
         fresh = [state.get(key) is None for key in rule.moments(group)]
         marks_first = any(fresh) and rule.first_step_needs and group[rule.first_step_needs]
         if rule.counts(group) or marks_first or "step" in state:
-            steps = 0 if marks_first else state.get("step", int(not all(fresh)))
+            steps: Any = 0 if marks_first else state.get("step", int(not all(fresh)))
             here = type(steps) is Tensor and (steps.device, steps.shape) == (weight.device, ())
             new = {
                 "step": steps if here and steps.dtype == torch.float32 else _count(steps, weight)

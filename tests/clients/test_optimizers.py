@@ -88,7 +88,7 @@ def test_lightning(fit, scales, fused):
     theirs = fit(torch.optim.AdamW, {}, plugins=plugins(), gradient_clip_val=0.1)
     torch.testing.assert_close(ours.model.state_dict(), theirs.model.state_dict())
     assert ours.optimizers[0].last_clip.total_norm > 0.1
-    assert (ours.optimizers[0].skipped_steps > 0) == bool(fused)
+    assert (ours.optimizers[0].skipped_steps > 0) == scales
 
 
 def test_lightning_resumes_bfloat16_bit_for_bit(fit, tmp_path):

@@ -61,7 +61,7 @@ def test_messages_are_torchs():
         with warnings.catch_warnings(record=True) as seen, pytest.raises(RuntimeError) as error:
             warnings.simplefilter("always")
             module.clip_grad_norm_((p for p in ()), 1)
-            module.clip_grad_norm(parameters_for([torch.tensor([nan])]), 1, "inf", True)
+            module.clip_grad_norm_(parameters_for([torch.tensor([nan])]), 1, "inf", True)
         return [(w.category, str(w.message)) for w in seen] + [(None, str(error.value))]
 
     for ours, theirs in zip(messages(fastclip), messages(torch.nn.utils), strict=True):

@@ -14,7 +14,8 @@ import fastclip
 from fastclip.__main__ import _main
 from tests.oracle import parameters_for
 
-NAMES = [name for name in utils.__all__ if name.startswith("clip_") or name == "get_total_norm"]
+NAMES = [name for name in utils.__all__ if name.startswith("clip_") and name.endswith("_")]
+NAMES.append("get_total_norm")
 
 
 def namespaces():
@@ -35,7 +36,7 @@ def leaves_torch_as_it_was():
 
 
 def test_every_public_name_is_replaced_until_unpatch():
-    assert len(NAMES) == 5
+    assert len(NAMES) == 4
     fastclip.patch()
     fastclip.patch()
     assert is_patched()
@@ -94,8 +95,9 @@ def test_fallbacks_do_not_recurse(backend):
         assert utils.get_total_norm(grads, 3).item() == pytest.approx(91 ** (1 / 3))
         assert utils.clip_grad_norm_(parameters, 2.5) == 5
         utils.clip_grads_with_norm_(parameters, 1.0, torch.tensor(2.0))
-        with pytest.warns(FutureWarning):
+        with pytest.warns(FutureWarning):  # torch's alias, which cannot take a sparse gradient.
             assert utils.clip_grad_norm(parameters, 9.0).item() == pytest.approx(1.25)
+            assert utils.clip_grad_norm(parameters_for([torch.ones(1).to_sparse()]), 9.0) == 1
 
 
 SCRIPT = """

@@ -65,7 +65,7 @@ def test_clip_is_one_graph(case, backend):
         # The first step makes the copies' gradients, and the optimizer's state.
         with torch.compiler.set_stance("fail_on_recompile" if step > 1 else "default"):
             result = clip()
-        torch.testing.assert_close(result, eager.clipper.step(), equal_nan=True)
+        torch.testing.assert_close(result._report, eager.clipper.step()._report, equal_nan=True)
         assert result.found_inf == (SIZES[step] == inf)
         compiled.clipper.step(result)
         eager.scaler.update()

@@ -22,7 +22,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 import fastclip
 from fastclip._lists import updates
-from tests.distributed.shards import agreed, whole
+from tests.distributed.shards import agreed, from_shards, whole
 from tests.distributed.test_training import LAYOUTS, Layout, assert_same_weights, network
 from tests.oracle import assert_same, through_a_file
 
@@ -112,7 +112,7 @@ def test_fsdp2_resumes_bit_for_bit(ranks, form, tmp_path):
     set_optimizer_state_dict(*resumed, state["optimizer"], options=options)
 
     assert_same(train(ranks, *resumed, range(4, 6)), train(ranks, *original, range(4, 6)))
-    assert_same(tuple(resumed[1].last_clip), tuple(original[1].last_clip))
+    assert resumed[1].last_clip.to_dict() == original[1].last_clip.to_dict()
     assert resumed[1].skipped_steps == 1
     copies = [
         [whole(state["master_weight"]) for state in optimizer.state.values()]
@@ -190,4 +190,43 @@ def test_zero_without_a_bound_group_is_refused(ranks):
     optimizer.add_param_group({"params": list(network().parameters())})
     assert optimizer.optim.max_norm == 1.0
     with pytest.raises(ValueError, match="for all groups"):
-        optimizer.add_param_group({"params": list(network().parameters()), "max_norm": 2.0})
+        optimizer.add_param_group({"params": list(network().parameters()), "clip_value": 2.0})
+
+
+def test_zero_keeps_a_groups_limit_apart_from_the_constructors(ranks):
+    weights = [nn.Parameter(torch.zeros(2)) for _ in range(4)]
+    groups = [{"params": [each]} for each in weights[:3]]
+    groups[0]["max_norm"] = 2.0
+    bound = partial(fastclip.optim.SGD, process_group=dist.group.WORLD)
+    optimizer = ZeroRedundancyOptimizer(groups, bound, lr=1.0, max_norm=3**0.5, max_skips=5)
+    optimizer.add_param_group({"params": weights[3:]})
+    for weight in weights:
+        weight.grad = torch.tensor([3.0, 4.0])
+    optimizer.step()
+    assert [each.norm().item() for each in weights] == pytest.approx([2, 1, 1, 1])
+    with pytest.raises(ValueError, match="measures its own steps"):
+        fastclip.Clipper(optimizer, 1.0)
+
+
+@pytest.mark.parametrize("layout", ["DTensor", "stages"])
+def test_a_limit_for_each_group_across_ranks(ranks, layout):
+    def gradient():
+        if layout == "DTensor":
+            return from_shards(ranks.pair, [3.0], [4.0])
+        return torch.tensor([3.0 + ranks.side])
+
+    weights = [nn.Parameter(torch.zeros_like(gradient())) for _ in range(2)]
+    groups = [{"params": [w], "max_norm": limit} for w, limit in zip(weights, [1, 2], strict=True)]
+    group = None if layout == "DTensor" else ranks.pair.get_group()
+    optimizer = fastclip.optim.SGD(groups, 1.0, process_group=group)
+    for weight in weights:
+        weight.grad = gradient()
+    optimizer.step()
+    assert optimizer.last_clip.group_norms.tolist() == [5, 5]
+    found = [getattr(each, "_local_tensor", each).item() for each in weights]
+    assert found == pytest.approx([-(3 + ranks.side) / 5 * limit for limit in (1, 2)])
+    if layout == "stages":
+        if ranks.side:
+            optimizer.add_param_group({"params": [torch.zeros(1)]})
+        with pytest.raises(RuntimeError, match="same number of groups"):
+            optimizer.step()

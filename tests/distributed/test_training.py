@@ -163,10 +163,10 @@ def test_master_weights_of_shards(ranks, dtype, fused):
         results = []
         for _, scaler, clipper in runs:
             scaler.scale(torch.zeros(()))
-            results.append(clipper.step())
+            results.append(clipper.step().to_dict())
             scaler.update()
-        torch.testing.assert_close(*results, equal_nan=True)
-        assert agreed(results[1].found_inf) == (step == OVERFLOW)
+        torch.testing.assert_close(*results, equal_nan=True, rtol=1.3e-6, atol=1e-5)
+        assert results[1]["found_inf"] == (step == OVERFLOW)
     copies = [master.parameters() for master, *_ in runs]
     for parameter, one, many in zip(sharded, *copies, strict=True):
         torch.testing.assert_close(whole(many), one)
@@ -200,7 +200,7 @@ def test_thresholds_follow_the_global_norm(ranks, kind):
             one.grad = torch.tensor([value or 0.0 for value in values], dtype=torch.float32)
             if values[ranks.side] is not None:
                 many.grad = spread(one.grad, ranks.pair, Shard(0))
-        assert_same(sharded.clip_(), alone.clip_())
+        assert_same(sharded.clip_()._report, alone.clip_()._report)
         assert_same(*(each.state_dict()["threshold"]["state"] for each in (sharded, alone)))
 
 

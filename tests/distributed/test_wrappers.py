@@ -10,6 +10,7 @@ import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as checkpoint
 from torch import nn
+from torch.distributed.checkpoint.state_dict import get_state_dict
 from torch.distributed.fsdp import FullyShardedDataParallel, ShardingStrategy, fully_shard
 from torch.distributed.fsdp.sharded_grad_scaler import ShardedGradScaler
 
@@ -56,7 +57,7 @@ def test_fsdp1_needs_its_group(ranks, use_orig_params, strategy):
         backward(model)
     with pytest.warns(UserWarning, match="one rank's norm"):
         assert fastclip.clip_grad_norm_(model.parameters(), inf) == 3 + ranks.side
-    with pytest.warns(UserWarning, match="one rank's statistics"):
+    with pytest.raises(ValueError, match="one rank's statistics"):
         fastclip.grad_stats(model)
 
     group = {"process_group": model.process_group}
@@ -100,20 +101,21 @@ def test_fsdp1_around_only_a_part_is_seen(ranks, use_orig_params):
 
 
 @both_kinds
-@pytest.mark.parametrize("front", ["Clipper", "optim", "fused optim"])
-def test_an_overflow_on_one_rank_under_the_sharded_scaler(ranks, use_orig_params, front):
+@pytest.mark.parametrize("front", ["Clipper", "optim", "optim, unscaled first", "optim, stock"])
+def test_an_overflow_on_one_rank_lowers_every_scale(ranks, use_orig_params, front):
     model = fsdp1(ranks, zero_layer(), use_orig_params)
     group = {"process_group": model.process_group}
     scaler = ShardedGradScaler("cpu", init_scale=1024.0, **group)
+    if front == "optim, stock":
+        scaler = torch.amp.GradScaler("cpu", 1024.0)
     if front == "Clipper":
         optimizer = torch.optim.SGD(model.parameters(), 1.0)
         step = fastclip.Clipper(optimizer, 1.0, scaler=scaler, **group).step
     else:
-        fused = front == "fused optim"
-        optimizer = fastclip.optim.SGD(model.parameters(), 1.0, fused=fused, max_norm=1.0, **group)
+        optimizer = fastclip.optim.SGD(model.parameters(), 1.0, max_norm=1.0, **group)
 
         def step():
-            if fused:  # The scaler's step would not compare the ranks, and its unscale_ does.
+            if front == "optim, unscaled first":
                 scaler.unscale_(optimizer)
             scaler.step(optimizer)
 
@@ -129,15 +131,22 @@ def test_an_overflow_on_one_rank_under_the_sharded_scaler(ranks, use_orig_params
             assert model(torch.eye(2)).flatten().tolist() == pytest.approx(expected)
 
 
-@pytest.mark.parametrize("option", ["fused", "master_weights"])
-def test_a_scaler_that_has_looked_at_one_rank_is_refused(ranks, option):
-    (weight,), group = parameters_for([torch.ones(1)]), {"process_group": ranks.pair.get_group()}
-    optimizer = fastclip.optim.SGD([weight], 1.0, max_norm=1.0, **group, **{option: True})
-    scaler = ShardedGradScaler("cpu", **group)
-    scaler.scale(torch.zeros(()))
-    with pytest.raises(RuntimeError, match="drift apart"):
-        scaler.step(optimizer)
-    assert weight == 0
+def test_a_checkpoint_where_one_shard_is_all_frozen(ranks):
+    layers = nn.Sequential(nn.Linear(2, 2, bias=False), nn.Linear(2, 2, bias=False))
+    layers[0].requires_grad_(False)
+    model = fsdp1(ranks, layers, True)
+    optimizer = fastclip.optim.Adam(
+        model.parameters(), max_norm=1.0, process_group=model.process_group
+    )
+    backward(model)
+    optimizer.step()
+    optimizer.zero_grad()
+    norm = optimizer.last_clip.total_norm
+    assert bool(optimizer.state) == (ranks.side == 1)
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        assert list(get_state_dict(model, optimizer)[1]["state"]) == ["1.weight"]
+    assert optimizer.last_clip.total_norm == norm
 
 
 def test_the_sharded_scaler_is_refused_with_a_norm_of_one_rank(ranks):

@@ -171,20 +171,20 @@ def test_it_joins_a_run_that_was_saved_without_it(run):
 GOLDEN = json.loads(Path(__file__).with_name("format_1.json").read_text())
 
 
-def test_format_1_is_written_and_read(run):
+def test_format_2_is_written_and_format_1_is_read(run):
     callback = run.ClipCallback(**thresholds())
     run(callback, HISTORY[:6])
     state = callback.state_dict()
     assert state["skip_threshold"].pop("state")[0] == 5
-    assert state == GOLDEN | {"skip_threshold": {"rule": "ZScore"}}
+    assert state == GOLDEN | {"format_version": 2, "skip_threshold": {"rule": "ZScore"}}
 
     callback = run.ClipCallback(**thresholds())
     callback.load_state_dict(GOLDEN)
     seeded = {"rule": "ZScore", "state": GOLDEN["skip_threshold"]["state"] + [0] * 4}
-    assert callback.state_dict() == GOLDEN | {"skip_threshold": seeded}
+    assert callback.state_dict() == GOLDEN | {"format_version": 2, "skip_threshold": seeded}
     assert callback.skipped_steps == 2
-    with pytest.raises(ValueError, match=r"format version 2.*upgrade fastclip"):
-        callback.load_state_dict(GOLDEN | {"format_version": 2})
+    with pytest.raises(ValueError, match=r"format version 3.*upgrade fastclip"):
+        callback.load_state_dict(GOLDEN | {"format_version": 3})
     with pytest.warns(UserWarning, match="`max_norm` is for another threshold"):
         run.ClipCallback(skip_above=fastclip.ZScore()).load_state_dict(GOLDEN)
 
@@ -203,8 +203,7 @@ def test_over_an_optimizer_that_clips_it_only_logs(run, scaled, fused):
     optimizer = partial(fastclip.optim.SGD, lr=1.0, fused=fused, max_norm=2.0, skip_above=50)
     callback, scaler = run.ClipCallback(depth=9), new_scaler() if scaled else None
     assert_close(run(callback, optimizer=optimizer, scaler=scaler), -4 * UNIT)
-    # Without `fused`, the scaler drops the overflow before the optimizer can see it.
-    norms = [5, 500, 10] if scaled and not fused else [5, 500, nan, 10]
+    norms = [5, 500, nan, 10]
     assert run.column("clip/total_norm") == pytest.approx(norms, nan_ok=True)
     modules = run.column(f"clip/{run.prefix}a.weight/norm")
     assert modules == pytest.approx([3 * factor for factor in FACTORS], nan_ok=True)
@@ -212,11 +211,29 @@ def test_over_an_optimizer_that_clips_it_only_logs(run, scaled, fused):
     assert (callback.last_clip.max_norm, run.limit) == (2, 1)
 
 
-def test_a_limit_that_the_optimizer_does_not_replace_warns(run):
-    optimizer = partial(fastclip.optim.SGD, lr=1.0, max_skips=5)
+def test_the_trainers_limit_applies_to_an_optimizer_that_has_none(run):
+    optimizer = partial(fastclip.optim.SGD, lr=1.0, skip_above=50)
     assert_close(run(run.ClipCallback(), [1], optimizer=optimizer, limit=0), -GRADIENT)
-    with pytest.warns(UserWarning, match="no `max_norm`"):
-        run(run.ClipCallback(), [1], optimizer=optimizer)
+    assert run.column("clip/max_norm") == []  # It is infinite, which strict JSON cannot hold.
+    assert_close(run(run.ClipCallback(), [1, 100], optimizer=optimizer), -UNIT)
+    assert run.optimizer.max_norm is None
+    run.net(GRADIENT[None])["loss"].backward()
+    run.optimizer.step()
+    assert run.optimizer.last_clip.max_norm == inf
+
+
+@pytest.mark.parametrize("kind", [torch.optim.SGD, fastclip.optim.SGD, torch.optim.ASGD])
+def test_a_groups_limit_is_honoured(run, kind):
+    def optimizer(parameters):
+        a, b = parameters
+        return kind([{"params": [a], "max_norm": 2.0}, {"params": [b]}], lr=1.0)
+
+    assert_close(run(run.ClipCallback(), [1], optimizer=optimizer), torch.tensor([-2.0, 0, 0, -1]))
+
+
+def test_torchs_optimizer_gets_our_step(run, monkeypatch):
+    monkeypatch.setattr(sys.modules["torch.optim.sgd"], "sgd", None)
+    assert_close(run(run.ClipCallback(), [1, nan, 2]), -2 * UNIT)
 
 
 @pytest.mark.parametrize("name", ["max_norm", "norm_type", "clip_value", "skip_above", "max_skips"])

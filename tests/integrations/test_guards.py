@@ -8,7 +8,7 @@ from torch.testing import assert_close
 
 import fastclip
 from tests.integrations.runs import GRADIENT, Lightning
-from tests.policy.setups import Pair, assert_at
+from tests.optim.setups import Pair, assert_at
 
 accelerate = pytest.importorskip("accelerate")
 

@@ -78,41 +78,46 @@ def test_the_modules_hook_comes_before_the_clip(run):
     assert run.column("clip/total_norm") == [10]
 
 
-@pytest.mark.parametrize("scaled", [False, True])
-def test_manual_optimization_with_one_optimizer(run, scaled):
+@pytest.mark.parametrize(("scaled", "raw"), [(False, False), (True, False), (False, True)])
+def test_manual_optimization_with_one_optimizer(run, scaled, raw):
     class Manual(Module):
         automatic_optimization = False
 
         def training_step(self, batch):
             self.optimizers().zero_grad()
             self.manual_backward(super().training_step(batch))
-            self.optimizers().step()
+            self.optimizers(use_pl_optimizer=not raw).step()
 
     scaler = torch.amp.GradScaler("cpu") if scaled else None
     weights = run(ClipCallback(1.0, skip_above=50), limit=None, kind=Manual, scaler=scaler)
     assert_close(weights, -2 * UNIT)
 
 
-@pytest.mark.parametrize("mistake", ["clip_gradients", "goes around Lightning"])
-def test_manual_optimization_that_would_get_past_it_is_refused(run, mistake):
-    class Manual(Module):
-        automatic_optimization = False
+@pytest.mark.parametrize("is_automatic", [False, True])
+def test_a_call_of_clip_gradients_is_refused(run, is_automatic):
+    class Clipping(Module):
+        automatic_optimization = is_automatic
 
         def training_step(self, batch):
-            self.manual_backward(super().training_step(batch))
-            if mistake == "clip_gradients":
-                self.clip_gradients(self.optimizers(), 0.5, "norm")
-            self.optimizers(use_pl_optimizer=mistake == "clip_gradients").step()
+            self.clip_gradients(self.optimizers(), 0.5, "norm")
 
-    with pytest.raises(ValueError, match=mistake):
-        run(ClipCallback(1.0), limit=None, kind=Manual)
-    assert not any(parameter.any() for parameter in run.net.parameters())
+    with pytest.raises(ValueError, match="clip_gradients"):
+        run(ClipCallback(1.0), limit=None, kind=Clipping)
 
 
-def test_a_clip_by_value_that_the_optimizer_does_not_replace_warns(run):
+def test_a_module_may_step_the_raw_optimizer(run):
+    class Raw(Module):
+        def optimizer_step(self, epoch, batch_index, optimizer, closure):
+            closure()
+            optimizer.optimizer.step()
+
+    assert_close(run(ClipCallback(), [10, nan], kind=Raw), -UNIT)
+
+
+def test_a_clip_by_value_applies_to_an_optimizer_that_has_none(run):
     optimizer = partial(fastclip.optim.SGD, lr=1.0, max_norm=9.0)
-    with pytest.warns(UserWarning, match="no `clip_value`"):
-        run(ClipCallback(), [1], optimizer=optimizer, gradient_clip_algorithm="value")
+    weights = run(ClipCallback(), [1], optimizer=optimizer, gradient_clip_algorithm="value")
+    assert_close(weights, -GRADIENT.clamp(max=1))
 
 
 def test_a_scheduler_goes_on_through_a_skipped_first_step_without_a_warning(run):
@@ -165,13 +170,12 @@ def test_a_module_with_its_own_clip_is_refused(run, name):
         run(ClipCallback(), kind=type("Own", (Module,), {name: lambda *_, **__: None}))
 
 
-def test_a_precision_plugin_that_never_clips_is_refused(run):
+def test_a_precision_plugin_that_never_clips_is_no_way_around(run):
     class Plugin(lightning.pytorch.plugins.Precision):
         def optimizer_step(self, optimizer, model, closure):
             return optimizer.step(closure)
 
-    with pytest.raises(ValueError, match="never clips"):
-        run(ClipCallback(), plugins=Plugin())
+    assert_close(run(ClipCallback(), [10, nan], plugins=Plugin()), -UNIT)
 
 
 def test_deepspeed_is_refused():

@@ -15,8 +15,8 @@ from torch.testing import assert_close
 
 import fastclip
 from fastclip import Clipper, MasterWeights, optim
+from tests.optim.setups import THREE_FOUR, Pair, assert_at
 from tests.oracle import scaler_at
-from tests.policy.setups import THREE_FOUR, Pair, assert_at
 
 
 class OtherSGD(torch.optim.SGD):
@@ -296,13 +296,6 @@ def test_a_tensor_that_cannot_step_is_refused_before_any_write(fault, error, wor
     with pytest.raises(error, match=words):
         optimizer.step()
     assert_at(healthy, [-1.0, -1.0])
-
-
-def test_a_sparse_parameter_is_refused():
-    weight = nn.Parameter(torch.ones(2).to_sparse())
-    weight.grad = torch.ones(2).to_sparse()
-    with pytest.raises(NotImplementedError, match="dense parameters"):
-        optim.SGD([weight], 1.0).step()
 
 
 def test_master_weights_do_not_go_with_differentiable():

@@ -21,11 +21,11 @@ from tests.oracle import assert_same
 
 @pytest.mark.parametrize("name", NAMES)
 def test_the_arguments_defaults_groups_and_state_are_torchs(name):
-    positional = 0.1, 0.9 if name == "SGD" else (0.8, 0.9), 0.01, 0.2
+    positional = 0.1, (0.8, 0.9) if name.startswith("Adam") else 0.9, 0.01, 0.2
     mine, base = (getattr(m.optim, name)(weights(), *positional) for m in (fastclip, torch))
     assert isinstance(mine, type(base))
-    assert mine.defaults == base.defaults
-    assert type(mine)(weights()).defaults == type(base)(weights()).defaults
+    assert mine.defaults.items() > base.defaults.items()
+    assert type(mine)(weights()).defaults.items() > type(base)(weights()).defaults.items()
     assert_close(train(mine, range(3)), train(base, range(3)))
     assert mine.state_dict()["param_groups"] == base.state_dict()["param_groups"]
     assert mine.state[held(mine)[0]].keys() >= base.state[held(base)[0]].keys()
@@ -156,8 +156,8 @@ def test_the_kernels_leave_the_gradients_and_report_the_clip():
         optimizer.step()
         assert_same([each.grad for each in held(optimizer)], before)
         flat = torch.cat([each.flatten() for each in before])
-        expected = flat.norm(), flat.clamp(-2, 2).norm(), *map(torch.tensor, (1.0, 1.0, False))
-        assert_close(tuple(optimizer.last_clip), expected)
+        expected = flat.norm(), flat.clamp(-2, 2).norm(), *map(torch.tensor, (1.0, 1.0, 0.0, 0.0))
+        assert_close(torch.tensor([*optimizer.last_clip.to_dict().values()]), torch.stack(expected))
 
 
 @pytest.mark.parametrize(
@@ -216,6 +216,12 @@ def test_differentiable_without_options_is_torchs(name):
 def test_an_option_is_refused_in_a_group_and_with_differentiable(key):
     with pytest.raises(ValueError, match="differentiable"):
         ours(differentiable=True, **{key: 1})
+    with pytest.raises(ValueError, match="differentiable"):
+        setattr(ours(differentiable=True), key, 1)
+    if key == "max_norm":
+        with pytest.raises(ValueError, match="differentiable"):
+            ours(parameters=[{"params": weights(), key: 1}], differentiable=True)
+        return
     with pytest.raises(ValueError, match=f"`{key}` is for all groups"):
         ours(parameters=[{"params": weights(), key: 1}], **{key: 1})
     optimizer = ours()

@@ -168,7 +168,9 @@ def test_the_state_of_another_model_is_refused():
     optimizer, other = RAT(small.parameters()), RAT(large.parameters())
     large(torch.ones(3)).sum().backward()
     other.step()
-    optimizer.load_state_dict(other.state_dict())
+    with pytest.raises(ValueError, match="another model"):
+        optimizer.load_state_dict(other.state_dict())
+    optimizer.state[small.bias] = other.state[large.bias]
     with pytest.raises(ValueError, match="another model"):
         step(small, optimizer, minibatch(0))
 
@@ -248,8 +250,19 @@ def test_bad_options_are_refused(options):
     with pytest.raises((TypeError, ValueError), match=next(iter(options))):
         RAT(network().parameters(), **options)
     if "momentum" not in options:
-        with pytest.raises(ValueError, match="for all groups together"):
+        with pytest.raises(ValueError, match=r"for all groups together|max_norm=0"):
             RAT([{"params": network().parameters(), **options}])
+
+
+@pytest.mark.parametrize("memory", ["gradient", "kaczmarz"])
+def test_the_memory_is_clipped_group_by_group(memory):
+    a, b = (nn.Parameter(torch.zeros(2)) for _ in range(2))
+    optimizer = RAT([{"params": a, "max_norm": 2.0}, {"params": b}], 1, max_norm=1, memory=memory)
+    a.grad, b.grad = torch.tensor([3.0, 4.0]), torch.tensor([3.0, 4.0])
+    optimizer.step()
+    for weight, expected in [(a, [1.2, 1.6]), (b, [0.6, 0.8])]:
+        assert optimizer.state[weight]["applied_gradient"].tolist() == pytest.approx(expected)
+        assert (-weight).tolist() == pytest.approx(expected)
 
 
 def test_a_scheduler_that_sets_momentum_is_refused():

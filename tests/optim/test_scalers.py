@@ -1,6 +1,7 @@
 """Under a GradScaler, alone and through a Clipper."""
 
-from math import inf
+from functools import partial
+from math import inf, nan
 
 import pytest
 import torch
@@ -8,6 +9,7 @@ from torch import nn
 from torch.testing import assert_close
 
 import fastclip
+from tests.optim.setups import THREE_FOUR, Pair, assert_at
 from tests.optim.twins import MASTER, NAMES, fill, held, ours, theirs, train, weights
 from tests.oracle import assert_same, scaler_at
 
@@ -55,8 +57,7 @@ def test_a_stock_scaler(name, options, unscales):
 
     actual = fit(make)
     assert_close(actual, fit(torchs_way(name)))
-    # Only an optimizer that takes the unscaling over is shown the overflows.
-    assert 2 ** int(made[0].skipped_steps) == (2**20 / actual[1] if options else 1)
+    assert 2 ** int(made[0].skipped_steps) == 2**20 / actual[1]
 
 
 @pytest.mark.parametrize("fused", [None, True])
@@ -66,7 +67,7 @@ def test_a_clipper_with_a_scaler_gets_the_single_pass(name, fused, monkeypatch):
         clipper = fastclip.Clipper(ours(name, parameters, fused=fused), 0.1, scaler=scaler)
 
         def step():
-            before = [each.grad.clone() for each in parameters]
+            before = [each.grad / scaler.get_scale() for each in parameters]
             result = clipper.step()
             assert_same([each.grad for each in parameters], before)
             assert result.skipped or result.total_norm > 0.1
@@ -76,13 +77,6 @@ def test_a_clipper_with_a_scaler_gets_the_single_pass(name, fused, monkeypatch):
     expected = fit(torchs_way(name))
     monkeypatch.delattr(torch.amp.GradScaler, "_unscale_grads_")  # The scaler's own read.
     assert_close(fit(make), expected)
-
-
-def test_a_clipper_over_an_optimizer_with_its_own_limit_applies_both():
-    def make(parameters, scaler):
-        return fastclip.Clipper(ours("SGD", parameters, max_norm=0.1), 0.2, scaler=scaler).step
-
-    assert_close(fit(make), fit(torchs_way("SGD")), rtol=0, atol=1e-4)
 
 
 @pytest.mark.parametrize("by_clipper", [False, True])
@@ -121,3 +115,51 @@ def test_a_state_from_torchs_plain_adam_keeps_the_limit_and_the_scaler():
         scaler.step(mine)
         scaler.update()
     assert_close(copies, train(base, [2], clip=1.0))
+
+
+def scaled_step(optimizer, model, scaler, grad=THREE_FOUR):
+    optimizer.zero_grad()
+    scaler.scale(model(grad)).backward()
+    scaler.step(optimizer)
+    scaler.update()
+
+
+@pytest.mark.parametrize("hooked", [False, True])
+@pytest.mark.parametrize("fused", [None, True])
+def test_overflows_count_and_the_step_after_too_many_is_right(fused, hooked):
+    model, scaler = Pair(), scaler_at(1024.0)
+    optimizer = fastclip.optim.SGD(model.parameters(), 1, fused=fused, max_norm=1, max_skips=3)
+    if hooked:
+        optimizer.register_step_pre_hook(lambda *_: None)
+    for _ in range(3):
+        scaled_step(optimizer, model, scaler, [nan, 1])
+    with pytest.raises(RuntimeError, match="max_skips=3"):
+        scaled_step(optimizer, model, scaler, [nan, 1])
+    assert optimizer.skipped_steps == 4
+    scaled_step(optimizer, model, scaler_at(1024.0))
+    assert_at(model, [-0.6, -0.8])
+    assert_same(model.weight.grad, THREE_FOUR)
+
+
+@pytest.mark.parametrize("backend", ["cpu", "torch"])
+@pytest.mark.parametrize("skips", [False, True])
+@pytest.mark.parametrize("kind", ["SGD", "RAT", "kaczmarz", "Clipper"])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16], ids=str)
+def test_a_step_leaves_the_gradient_unscaled_and_not_clipped(dtype, kind, skips, backend):
+    model, scaler = Pair(dtype), scaler_at(1024.0)
+    options = {"max_norm": 1.0, "skip_above": 2 if skips else None}
+    make = {"kaczmarz": partial(fastclip.optim.RAT, memory="kaczmarz"), "RAT": fastclip.optim.RAT}
+    optimizer = make.get(kind, fastclip.optim.SGD)(
+        model.parameters(), 1.0, master_weights=True, **{} if kind == "Clipper" else options
+    )
+    for _ in range(2):
+        optimizer.zero_grad()
+        scaler.scale(model()).backward()
+        with fastclip.use_backend(backend):
+            if kind == "Clipper":
+                fastclip.Clipper(optimizer, scaler=scaler, **options).step()
+            else:
+                scaler.step(optimizer)
+        scaler.update()
+        assert model.weight.grad.tolist() == ([3072, 4096] if dtype == torch.float16 else [3, 4])
+    assert_at(model, [0.0, 0.0] if skips else [-1.2, -1.6])

@@ -28,7 +28,7 @@ def start(name, parameters=None):
         max_norm=fastclip.Percentile(30, 3, 1.0),
         skip_above=fastclip.ZScore(warmup=2, z=50.0),
         master_weights=True,
-        **({"dampening": 0.5} if name == "SGD" else {"amsgrad": True}),
+        **({"dampening": 0.5} if name == "SGD" else {"amsgrad": True} if "Adam" in name else {}),
     )
 
 
@@ -145,7 +145,7 @@ def test_the_users_hooks_may_reshape_the_whole_state():
     ("text", "message"),
     [
         ("{", "not from optimizer.state_dict"),
-        (json.dumps({"format_version": 2}), "upgrade fastclip"),
+        (json.dumps({"format_version": 3}), "upgrade fastclip"),
         (json.dumps({"format_version": 1, "skips": [1, 2]}), "no run could"),
     ],
 )

@@ -178,6 +178,8 @@ def test_the_torch_back_ends_launches_do_not_grow_with_the_list(name, options, d
         optimizer = ours(name, parameters, max_norm=1.0, master_weights=True, **options)
         train(optimizer, [0])
         optimizer.grad_scale, optimizer.found_inf = scaler_at(4.0)._scale, torch.zeros(())
+        if dtype == torch.bfloat16:  # It needs no scale, and no foreach call could unscale it.
+            del optimizer.grad_scale
         with Launches() as seen:
             optimizer.step()
         return seen.names

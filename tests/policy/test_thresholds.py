@@ -257,7 +257,7 @@ def test_state_that_does_not_fit():
         (RULES[1], state, "saved under Percentile"),
         (1.0, state, "has a fixed limit"),
         (fastclip.Percentile(50, 11, 1.0), state, "same `window`"),
-        (RULES[0], {**state, "format_version": 3}, "upgrade fastclip"),
+        (RULES[0], {**state, "format_version": 4}, "upgrade fastclip"),
         (RULES[0], {}, "not from Clipper"),
     ]:
         with pytest.raises(ValueError, match=words):

@@ -47,7 +47,7 @@ def test_unscale_then_clamp_then_clip(target, order):
         assert result.found_inf.dtype == torch.bool
         assert not result.found_inf
         assert result.total_norm.dtype in (torch.float32, torch.float64)
-        assert {field.device for field in result} == {grads[0].device}
+        assert {each.device for each in result._report if each is not None} == {grads[0].device}
         for grad, x in zip(grads, clamped, strict=True):
             assert_rounded(grad, x * factor)
 
@@ -157,7 +157,8 @@ def test_write_back_rounds_any_float32(target, dtype):
     )
     parameter = torch.nn.Parameter(torch.zeros(len(values), dtype=dtype, device=target.device))
     master = fastclip.MasterWeights([parameter])
-    master.load_state_dict({**master.state_dict(), "parameters": [values]})
+    master.parameters()[0].data.copy_(values)
+    master.write_back()
     assert_same(parameter.detach().cpu(), values.to(dtype))
 
 

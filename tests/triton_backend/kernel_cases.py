@@ -261,7 +261,8 @@ def test_found_inf_leaves_gradients_unscaled_and_no_more(device):
 )
 def test_decisions_have_the_bits_of_torchs(device, limits, dtype):
     batch = batch_of([torch.ones(1, device=device)])
-    ours, theirs = ([*map(History, limits), Skips(1)] for _ in range(2))
+    ours, theirs = ([*map(History, limits), Skips()] for _ in range(2))
+    ours[2].allow(1), theirs[2].allow(1)
     for each in ours:
         each.follow(batch.device)
     for norm in [1.1, 0.0, 2.3, 2.3, inf, nan, 1.7, 90.0, 1e300, 2.3, 0.4, 3.1, *[80.0] * 12]:
@@ -270,7 +271,7 @@ def test_decisions_have_the_bits_of_torchs(device, limits, dtype):
             Request(max_norm=each[0], skip_above=each[1], skips=each[2]) for each in (ours, theirs)
         )
         report = [each.cpu() for each in batch.decide(request, norms.to(device), dtype)]
-        assert_same(report, list(decide_in_torch(twin, norms, dtype)))
+        assert_same(report, list(decide_in_torch(twin, norms, dtype))[:-1])
         assert_same([each.state.cpu() for each in ours], [each.state for each in theirs])
     assert theirs[2].state[3] > 0
 

@@ -8,8 +8,8 @@ import torch
 from torch import nn, optim
 
 import fastclip
+from tests.optim.setups import Pair, assert_at
 from tests.oracle import scaler_at
-from tests.policy.setups import Pair, assert_at
 
 
 class Run:
@@ -103,11 +103,9 @@ def test_a_16_bit_parameter_that_is_added_later_is_refused():
     (run.model() + late()).backward()
     with pytest.raises(ValueError, match=r"no copy.*fastclip\.optim"):
         run.clipper.step()
-    with pytest.warns(UserWarning, match="no copy") as seen:
-        clipper = fastclip.Clipper(run.optimizer, master=run.master)
-    assert seen[0].filename == __file__
-    clipper.step()
-    assert_at(late, [-3.0, -4.0])
+    with pytest.raises(ValueError, match="no copy"):
+        fastclip.Clipper(run.optimizer, master=run.master)
+    assert_at(run.model, [0.0, 0.0])
 
 
 def test_a_parameter_that_is_unfrozen_later_trains():

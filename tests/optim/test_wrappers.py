@@ -7,7 +7,7 @@ import torch
 from torch import optim
 
 import fastclip
-from tests.policy.setups import THREE_FOUR, Pair, assert_at, step_as_on_a_gpu
+from tests.optim.setups import THREE_FOUR, Pair, assert_at, step_as_on_a_gpu
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning", "ignore::FutureWarning")
 

@@ -29,4 +29,6 @@ class OnDevice(torch.Tensor):
 def step_as_on_a_gpu(clipper):
     """The host may then not read whether the step is skipped."""
     result = clipper.clip_()
-    clipper.step(result._replace(found_inf=result.found_inf.as_subclass(OnDevice)))
+    report = result._report
+    result._findings = report._replace(found_inf=report.found_inf.as_subclass(OnDevice))
+    clipper.step(result)

@@ -11,8 +11,8 @@ from torch import nn, optim
 
 import fastclip
 from fastclip._backends.cpu import CpuBatch
+from tests.optim.setups import THREE_FOUR, Pair, assert_at
 from tests.oracle import parameters_for, scaler_at, through_a_file
-from tests.policy.setups import THREE_FOUR, Pair, assert_at
 
 
 class Run:
@@ -32,15 +32,17 @@ class Run:
         return result
 
 
-def test_a_result_has_five_fields_and_a_dict():
+def test_a_result_is_no_tuple_and_gives_a_dict():
     result = Run(skip_above=4, clip_value=100).steps(1)
-    assert len(result) == 5
+    with pytest.raises(TypeError):
+        iter(result)
+    assert result.group_norms is None
     expected = {"raw_norm": 5, "total_norm": 5, "max_norm": 1, "final_norm": 1, "found_inf": 0}
     expected = {f"clip/{key}": value for key, value in (expected | {"skipped": 1}).items()}
     assert result.to_dict("clip/") == pytest.approx(expected)
     assert {type(value) for value in result.to_dict().values()} == {float}
     assert pickle.loads(pickle.dumps(result)).skipped
-    assert not fastclip.ClipResult(*result).skipped
+    assert "total_norm=5.0," in repr(result)
 
 
 def test_a_spike_is_recorded_so_a_lasting_rise_gets_through():
@@ -272,15 +274,12 @@ def test_a_group_that_is_added_after_a_clip_is_measured():
     assert run.clipper.step().skipped
 
 
-def test_what_the_caller_does_to_a_result_keeps_a_skip():
-    for options, edit in [
-        ({}, lambda result: result.found_inf.fill_(True) and result),
-        ({"skip_above": 2}, lambda result: result._replace(raw_norm=None)),
-    ]:
-        run = Run(**options)
-        run.backward()
-        run.clipper.step(edit(run.clipper.clip_()))
-        assert_at(run.model, [0.0, 0.0])
+def test_the_caller_may_set_found_inf():
+    run = Run()
+    run.backward()
+    (result := run.clipper.clip_()).found_inf.fill_(True)
+    run.clipper.step(result)
+    assert_at(run.model, [0.0, 0.0])
 
 
 def test_a_module_that_holds_its_own_clipper_can_be_copied():

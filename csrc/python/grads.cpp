@@ -1,4 +1,4 @@
-// A mark that changes when some parameters' gradients are replaced, or are written through torch.
+// The `.grad` attributes of many parameters at once.
 #include <vector>
 
 #include "python/torch_state.h"
@@ -17,6 +17,8 @@ int64_t version_of(py::handle tensor) {
   }
 }
 
+// A mark that changes when a gradient is replaced, or is written through torch.
+//
 // It holds no reference. A strong one would keep the memory that zero_grad means to free, and a
 // weak one would make torch.utils.swap_tensors refuse the gradient.
 py::bytes stamp(const py::list& parameters) {
@@ -31,8 +33,28 @@ py::bytes stamp(const py::list& parameters) {
   return {reinterpret_cast<const char*>(marks.data()), marks.size() * sizeof(int64_t)};
 }
 
+// Sets `.grad` to None in an optimizer's groups. Freeing a gradient may run Python code, so the
+// loops are the ones that hold their references.
+py::object drop_grads(py::handle groups) {
+  static const py::handle params = interned("params"), grad = interned("grad");
+  const descrsetfunc set = Py_TYPE(torch.grad.ptr())->tp_descr_set;
+  for (py::handle group : groups) {
+    for (py::handle each : checked(PyObject_GetItem(group.ptr(), params.ptr()))) {
+      if (is_plain(each)) {
+        if (set(torch.grad.ptr(), each.ptr(), Py_None) != 0) throw py::error_already_set();
+      } else if (!each.attr(grad).is_none()) {
+        each.attr(grad) = py::none();
+      }
+    }
+  }
+  return py::none();
+}
+
 }  // namespace
 
-void bind_stamp(py::module_& m) { m.def("stamp", &stamp); }
+void bind_grads(py::module_& m) {
+  m.def("stamp", &stamp);
+  def_fast<1>(m, "drop_grads", [](PyObject* const* args) { return drop_grads(args[0]); });
+}
 
 }  // namespace fastclip

@@ -9,8 +9,8 @@ import torch
 from torch import nn, optim
 
 import fastclip
+from tests.optim.setups import step_as_on_a_gpu
 from tests.oracle import assert_same, parameters_for, scaler_at, through_a_file
-from tests.policy.setups import step_as_on_a_gpu
 
 OPTIMIZERS = {
     "sgd": partial(optim.SGD, lr=0.05, momentum=0.9),
@@ -113,7 +113,7 @@ def test_a_fused_step_reads_nothing_once_it_has_state(monkeypatch):
     [
         {"max_norm": 1.0},
         {"max_norm": 1e6},
-        {"max_norm": 0.0},
+        {"max_norm": torch.tensor(0.0)},
         {"max_norm": fastclip.ZScore(warmup=1)},
         {"max_norm": 1.0, "clip_value": 0.1},
     ],
@@ -121,18 +121,16 @@ def test_a_fused_step_reads_nothing_once_it_has_state(monkeypatch):
 )
 @pytest.mark.parametrize("scale", [None, 64.0])
 @pytest.mark.parametrize("kind", [optim.Adam, optim.AdamW])
-def test_handing_the_factor_to_the_optimizer_trains_the_same(monkeypatch, kind, scale, options):
-    monkeypatch.setattr("fastclip.optim._stepping._HANDOVER_FROM", 0)
-
-    def train(hands_over):
-        model, scaler = network(), scale and scaler_at(scale)
+def test_both_routes_train_the_same(kind, scale, options):
+    def train(is_fused):
+        model, scaler = network().double(), scale and scaler_at(scale)
         optimizer = kind(model.parameters(), 0.01, eps=1e-2, weight_decay=0.1, fused=True)
         clipper, results = fastclip.Clipper(optimizer, scaler=scaler, **options), []
         for step in range(6):
             optimizer.zero_grad()
             loss = loss_of(model, step) * (inf if step == 2 else 10**step)
             (scaler.scale(loss) if scaler else loss).backward()
-            results.append(clipper.step() if hands_over else clipper.step(clipper.clip_()))
+            results.append(clipper.step(None if is_fused else clipper.clip_())._report)
             if scaler:
                 scaler.update()
         return results, list(model.parameters()), optimizer.state_dict()["state"]
