@@ -11,18 +11,19 @@ FLOAT16 = tl.constexpr(0)
 BFLOAT16 = tl.constexpr(1)
 FLOAT32 = tl.constexpr(2)
 FLOAT64 = tl.constexpr(3)
+BYTE = tl.constexpr(4)
 
 INF = tl.constexpr(float("inf"))
 
 
 @triton.constexpr_function
 def item_size(dtype: int) -> int:
-    return (2, 2, 4, 8)[dtype]
+    return (2, 2, 4, 8, 1)[dtype]
 
 
 @triton.constexpr_function
 def stored_type(dtype: int) -> tl.dtype:
-    return (tl.float16, tl.uint16, tl.float32, tl.float64)[dtype]
+    return (tl.float16, tl.uint16, tl.float32, tl.float64, tl.uint8)[dtype]
 
 
 @triton.constexpr_function

@@ -26,7 +26,7 @@ REPORT = tl.constexpr(7)  # The addresses of a `Report`'s seven fields.
 
 # `table_of` in csrc/python/tensor_list.cpp writes the rest.
 ENTRIES = tl.constexpr(14)
-SLOTS = tl.constexpr(15)  # As many as entries for an optimizer, or else none.
+PARAMETERS = tl.constexpr(15)  # As many as entries for an optimizer, or else none.
 SHARE = tl.constexpr(16)  # Chunks a program.
 ORDER = tl.constexpr(17)
 CLIP_VALUE = tl.constexpr(18)

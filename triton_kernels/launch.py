@@ -21,6 +21,7 @@ from triton.runtime import JITFunction, driver
 from fastclip._backends.batch import AdaptiveLimit, Packed, Request, Scalar, is_limit
 from fastclip._backends.kinds import Kinds
 from fastclip._native import C
+from fastclip._rules import ALL_RULES
 
 from . import header
 from .decide import judge_kernel
@@ -38,6 +39,8 @@ WORDS_BY_VALUE = 496
 
 # A thread's registers. Four programs then fit a multiprocessor, or two that read four tensors each.
 _REGISTERS = {reduce_kernel: 64, survey_kernel: 64, transform_kernel: 64, update_kernel: 128}
+
+_SQUARES = [tuple(int(slot.squares) for slot in rule.slots) for rule in ALL_RULES]
 
 _BLANK = bytes(8 * header.ENTRIES.value)
 # Triton compiles for an integer's width and divisibility. These claim nothing of the real words.
@@ -118,7 +121,7 @@ class Launcher:
     """One call's kernels. Use it inside `on_device`."""
 
     def __init__(self, tensors: C.TensorList, device: torch.device, by_value: bool) -> None:
-        self.tensors, self.device, self.kinds = tensors, device, Kinds.of(tensors.kinds)
+        self.tensors, self.device, self.kinds = tensors, device, Kinds.of(*tensors.kinds)
         self.upload = upload_by_value if by_value or is_capturing() else upload
         _word_writer(device)  # So that a warm-up before graph capture compiles and loads it too.
 
@@ -162,8 +165,10 @@ class Launcher:
             self._launch(reduce_kernel, programs if measures else 1, table, kinds.sources)
         if judges:
             self._launch(judge_kernel, 1, table)
-        if writes and kinds.steps:
-            self._launch(update_kernel, programs, table, kinds.codes, kinds.adam)
+        if writes and kinds.rule is not None:
+            self._launch(
+                update_kernel, programs, table, kinds.codes, kinds.rule, _SQUARES[kinds.rule]
+            )
         elif writes:
             self._launch(transform_kernel, programs, table, kinds.codes)
 

@@ -17,21 +17,21 @@ from .elements import (
     widen,
     working_type,
 )
-from .header import CLIP_VALUE, ORDER, PARTIALS, SLOTS, WORKSPACE, number
+from .header import CLIP_VALUE, ORDER, PARAMETERS, PARTIALS, WORKSPACE, number
 from .table import (
     CHUNK,
     EDGE,
     MAX_PROGRAMS,
-    SLOT_WORDS,
+    PARAMETER_WORDS,
     STEPS,
     THREADS,
     by_thread,
     edge,
     head_of,
     own_chunks,
+    parameters_of,
     partition,
     read_entry,
-    slots_of,
     whole_chunk,
 )
 from .verdict import inverse_scale
@@ -142,10 +142,10 @@ def counts_of(table: tl.tensor) -> tl.tensor:
 @triton.jit
 def move_counts(table: tl.tensor, ADVANCES: tl.constexpr) -> None:
     """Copies the step counts, or sets each to one more than its copy."""
-    at, slots = tl.full((), 0, tl.int64), tl.load(table + SLOTS)
-    while at < slots:
+    at, count = tl.full((), 0, tl.int64), tl.load(table + PARAMETERS)
+    while at < count:
         index = at + tl.arange(0, THREADS)
-        steps = tl.load(slots_of(table) + index * SLOT_WORDS + STEPS, index < slots, 0)
+        steps = tl.load(parameters_of(table) + index * PARAMETER_WORDS + STEPS, index < count, 0)
         counts, copies = pointer(steps, FLOAT32), counts_of(table) + index
         if ADVANCES:
             tl.store(counts, tl.load(copies, steps != 0) + 1.0, steps != 0)
@@ -160,7 +160,7 @@ def reduce_kernel(table: tl.tensor, DTYPES: tl.constexpr) -> None:
         move_counts(table, False)
     if tl.load(table + PARTIALS) > 0:
         inv_scale, clip_value = inverse_scale(table), number(table + CLIP_VALUE)
-        order, steps = tl.load(table + ORDER), tl.load(table + SLOTS) > 0
+        order, steps = tl.load(table + ORDER), tl.load(table + PARAMETERS) > 0
         raw = tl.full((THREADS,), 0.0, tl.float64)
         clamped = raw
         entry, chunk, stop = own_chunks(table)

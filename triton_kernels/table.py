@@ -1,7 +1,7 @@
 """The table that tells the kernels where the tensors are, and how they walk through it.
 
 After its header come the entries, then the number of chunks before each entry and after the last,
-and for an optimizer the slots and the groups. Each program takes an equal run of chunks.
+and for an optimizer the parameters and the groups. Each program takes an equal run of chunks.
 """
 
 import triton
@@ -19,12 +19,15 @@ EDGE = tl.constexpr(4 * 256)
 # Enough to fill the largest GPUs, and few enough that each can afford to add up all the partials.
 MAX_PROGRAMS = tl.constexpr(1024)
 # Source, destination or weight, numel, and the kind: 4 * the source's dtype + the other's, plus
-# `MASTER` if the weight has a float32 copy.
+# 16 * the weight's form.
 ENTRY_WORDS = tl.constexpr(4)
-MASTER = tl.constexpr(16)
-# The addresses of `Slot` in csrc/update.h from `first` to `steps`, and the group.
-SLOT_WORDS = tl.constexpr(6)
-STEPS = tl.constexpr(4)
+# A parameter's words, after the addresses of its master copy or remainder and of three slots.
+SCALES = tl.constexpr(4)
+STEPS = tl.constexpr(5)
+GROUP = tl.constexpr(6)
+PLACE = tl.constexpr(7)
+UNSCALES = tl.constexpr(8)
+PARAMETER_WORDS = tl.constexpr(9)
 
 
 @triton.jit
@@ -33,7 +36,7 @@ def starts_of(table: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def slots_of(table: tl.tensor) -> tl.tensor:
+def parameters_of(table: tl.tensor) -> tl.tensor:
     return starts_of(table) + tl.load(table + ENTRIES) + 1
 
 

@@ -1,102 +1,81 @@
-"""The second launch of an optimizer's step: the verdict, then csrc/update.h in Triton."""
+"""The second launch of an optimizer's step: the verdict, then one pass over weights and state.
+
+``SQUARES`` says of each of the rule's slots whether it is never negative.
+"""
 
 import triton
 import triton.language as tl
 
+from . import rules
 from .decide import decide
 from .elements import (
+    BFLOAT16,
+    BYTE,
+    FLOAT16,
     FLOAT32,
+    FLOAT64,
     item_size,
     narrow,
+    pointer,
     rounded,
     widen,
     working_type,
 )
-from .header import SLOTS, number, scalar
+from .header import PARAMETERS, number, scalar
 from .reduce import counts_of, move_counts
+from .storage import (
+    BLOCK,
+    CODED,
+    MASTER,
+    REMAINDER,
+    decoded,
+    encoded,
+    joined,
+    noise_of,
+    parted,
+    roughness_of,
+    rounded_at_random,
+    stream_of,
+)
 from .table import (
     CHUNK,
     EDGE,
-    MASTER,
-    SLOT_WORDS,
+    GROUP,
+    PARAMETER_WORDS,
+    PLACE,
+    SCALES,
     STEPS,
     THREADS,
+    UNSCALES,
     aligned_at,
     edge,
     own_chunks,
+    parameters_of,
     read_entry,
-    slots_of,
 )
 from .verdict import clamped, inverse_scale
 
-# `lr` as a scalar, the two betas, eps, the weight decay, maximize, decoupled and nesterov.
-GROUP_WORDS = tl.constexpr(9)
+# A group's words, after `lr` as a scalar: the rest of `Options` in csrc/rules/rule.h.
+WEIGHT_DECAY = tl.constexpr(2)
+MAXIMIZE = tl.constexpr(3)
+USED = tl.constexpr(4)
+FIRST_PAIR = tl.constexpr(5)
+OWN = tl.constexpr(6)
+GROUP_WORDS = tl.constexpr(11)
 
 
 @triton.constexpr_function
-def dtypes_of(kind: int) -> tuple[int, int, int]:
-    """The gradient's, the weight's and the state's."""
-    return kind // 4 % 4, kind % 4, FLOAT32.value if kind >= MASTER.value else kind % 4
-
-
-@triton.jit
-def biases(beta1: tl.tensor, beta2: tl.tensor, steps: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
-    """``1 - beta**steps``, by squaring."""
-    bits = tl.minimum(tl.maximum(steps, 0.0), 1e18).to(tl.int64)
-    power1 = tl.full((), 1.0, tl.float64)
-    power2 = power1
-    while bits != 0:
-        odd = bits & 1 != 0
-        power1, power2 = (
-            tl.where(odd, power1 * beta1, power1),
-            tl.where(odd, power2 * beta2, power2),
-        )
-        beta1, beta2, bits = beta1 * beta1, beta2 * beta2, bits >> 1
-    return 1.0 - power1, 1.0 - power2
-
-
-@triton.jit
-def pace_of(
-    table: tl.tensor, entry: tl.tensor, scaling: tl.tuple, ADAM: tl.constexpr
-) -> tuple[tl.tensor, ...]:
-    """What one tensor's elements share in one step, in float64."""
-    inv_scale, limit, factor = scaling
-    slots = slots_of(table)
-    slot = slots + entry * SLOT_WORDS
-    group = slots + tl.load(table + SLOTS) * SLOT_WORDS + tl.load(slot + STEPS + 1) * GROUP_WORDS
-    steps = tl.load(counts_of(table) + entry, tl.load(slot + STEPS) != 0, -1.0).to(tl.float64)
-    lr, beta1, beta2 = scalar(group), number(group + 2), number(group + 3)
-    eps, weight_decay, decoupled = number(group + 4), number(group + 5), tl.load(group + 7) != 0
-    factor = tl.where(tl.load(group + 6) != 0, factor * -1.0, factor)
-    decay = tl.where(decoupled, 0.0, weight_decay)
-    if ADAM:
-        bias1, bias2 = biases(beta1, beta2, steps + 1.0)
-        shrink = tl.where(decoupled, 1.0 - lr * weight_decay, 1.0)
-        return (
-            inv_scale, limit, factor, decay, beta1, lr / bias1, 1.0 - beta1,
-            beta2, 1.0 - beta2, 1.0 / tl.sqrt(bias2), eps, shrink,
-        )  # fmt: skip
-    else:
-        take1 = tl.where(steps == 0, 1.0, 1.0 - beta2)  # The first gradient is not dampened.
-        return inv_scale, limit, factor, decay, beta1, lr, take1, tl.load(group + 8)
-
-
-@triton.jit
-def sqrt(x: tl.tensor) -> tl.tensor:
-    return tl.sqrt(x) if x.dtype == tl.float64 else tl.sqrt_rn(x)
-
-
-@triton.jit
-def divide(x: tl.tensor, y: tl.tensor) -> tl.tensor:
-    return x / y if x.dtype == tl.float64 else tl.div_rn(x, y)
+def slot_dtype(kind: int) -> int:
+    return (kind % 4, FLOAT32.value, BFLOAT16.value, BYTE.value)[kind // 16]
 
 
 @triton.jit
 def tile(
-    address: tl.tensor, at: tl.tensor, end: tl.tensor, DTYPE: tl.constexpr, WHOLE: tl.constexpr
+    address: tl.tensor, span: tl.tuple, DTYPE: tl.constexpr, WHOLE: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
     """Pointers to ``WHOLE`` aligned elements, or if that is 0 to an edge, and which of them exist.
-    None does in a tensor that the rule does not use."""
+    None does in a tensor that is not in use."""
+    at, end = span
     if WHOLE > 0:
         # Triton 3.9's interpreter spoils a mask that is broadcast after the comparison.
         exist = address + tl.zeros((WHOLE,), tl.int64) != 0
@@ -106,97 +85,168 @@ def tile(
 
 
 @triton.jit
-def advance(
-    addresses: tl.tuple,
-    at: tl.tensor,
-    end: tl.tensor,
+def scales_of(
+    tensors: tl.tuple, span: tl.tuple, COUNT: tl.constexpr, SLOT: tl.constexpr, SLOTS: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    """The same for one slot's scales."""
+    at, end = span
+    count = tl.where(tensors[3 + SLOT] != 0, tl.minimum(end - at, COUNT), 0).to(tl.int32)
+    blocks = tl.arange(0, COUNT // BLOCK)
+    first = pointer(tensors[6] + at // BLOCK * SLOTS + SLOT, BYTE)
+    return first + blocks * SLOTS, blocks * BLOCK < count
+
+
+@triton.jit
+def step(
+    tensors: tl.tuple,
+    span: tl.tuple,
     pace: tl.tuple,
     KIND: tl.constexpr,
-    ADAM: tl.constexpr,
+    RULE: tl.constexpr,
+    SQUARES: tl.constexpr,
     WHOLE: tl.constexpr,
 ) -> None:
-    GRAD: tl.constexpr = dtypes_of(KIND)[0]
-    WEIGHT: tl.constexpr = dtypes_of(KIND)[1]
-    STATE: tl.constexpr = dtypes_of(KIND)[2]
-    # Every load comes before the first store, so that they are in flight together.
-    grads, inside = tile(addresses[0], at, end, GRAD, WHOLE)
-    weights, inside = tile(addresses[1], at, end, WEIGHT, WHOLE)
-    firsts, has_first = tile(addresses[2], at, end, STATE, WHOLE)
-    grad = widen(tl.load(grads, inside), GRAD)
-    weight = widen(tl.load(weights, inside), WEIGHT)
-    first = widen(tl.load(firsts, has_first, 0), STATE)
-    if ADAM:
-        seconds, inside = tile(addresses[3], at, end, STATE, WHOLE)
-        largests, has_largest = tile(addresses[4], at, end, STATE, WHOLE)
-        second = widen(tl.load(seconds, inside), STATE)
-        largest = widen(tl.load(largests, has_largest, 0), STATE)
-    if KIND >= MASTER:
-        masters, inside = tile(addresses[5], at, end, STATE, WHOLE)
-        master = tl.load(masters, inside)
-        weight = tl.where(rounded(master, WEIGHT) == weight, master, weight)
+    FORM: tl.constexpr = KIND // 16
+    GRAD: tl.constexpr = KIND // 4 % 4
+    WEIGHT: tl.constexpr = KIND % 4
+    SLOT: tl.constexpr = slot_dtype(KIND)
+    COUNT: tl.constexpr = WHOLE if WHOLE > 0 else EDGE
+    HAS_REMAINDER: tl.constexpr = FORM >= REMAINDER and WEIGHT != FLOAT32
+    inv_scale, limit, factor, numbers, used, stream = pace
 
-    inv_scale, limit, factor, decay, keep1, rate, take1 = pace[:7]
+    # Every load comes before the first store, so that they are in flight together.
+    grads, inside = tile(tensors[0], span, GRAD, WHOLE)
+    weights, inside = tile(tensors[1], span, BFLOAT16 if HAS_REMAINDER else WEIGHT, WHOLE)
+    extras, _ = tile(tensors[2], span, FLOAT32 if FORM == MASTER else BYTE, WHOLE)
+    grad, weight = widen(tl.load(grads, inside), GRAD), tl.load(weights, inside)
+    if HAS_REMAINDER:
+        weight = joined(weight, tl.load(extras, inside), WEIGHT == FLOAT16)
+    else:
+        weight = widen(weight, WEIGHT)
+    if FORM == MASTER:
+        master = tl.load(extras, inside)
+        weight = tl.where(rounded(master, WEIGHT) == weight, master, weight)
+    slots = ()
+    for k in tl.static_range(len(SQUARES)):
+        values, exist = tile(tensors[3 + k], span, SLOT, WHOLE)
+        if FORM == CODED:
+            scales, have = scales_of(tensors, span, COUNT, k, len(SQUARES))
+            slots += (decoded(tl.load(values, exist, 0), tl.load(scales, have, 0), SQUARES[k]),)
+        else:
+            slots += (widen(tl.load(values, exist, 0), SLOT),)
+
     # Two products, because a large loss scale times a small factor leaves float32's range.
     grad = clamped(grad * inv_scale, limit) * factor
-    grad = tl.where(decay != 0, grad + weight * decay, grad)
-    first = first * keep1 + grad * take1
-    if ADAM:
-        keep2, take2, inv_root_bias, eps, shrink = pace[7:]
-        second = second * keep2 + grad * take2 * grad
-        is_larger = (largest > second) | (largest != largest)
-        largest = tl.where(is_larger, largest, second)
-        weight = weight * shrink - divide(first, sqrt(largest) * inv_root_bias + eps) * rate
-        tl.store(seconds, narrow(second, STATE), inside)
-        tl.store(largests, narrow(largest, STATE), has_largest)
+    roughness = tl.full((), roughness_of(FORM, WEIGHT == FLOAT64), grad.dtype)
+    weight, slots = rules.advance((grad, weight, slots, numbers, used, roughness), RULE)
+
+    if FORM >= REMAINDER:
+        noise = tl.reshape(noise_of(stream, span[0], COUNT), grad.shape)
+    if HAS_REMAINDER:
+        bits, remainder = parted(weight, noise, WEIGHT == FLOAT16)
+        tl.store(weights, bits, inside)
+        tl.store(extras, remainder, inside)
     else:
-        direction = tl.where(pace[7] != 0, grad + first * keep1, first)
-        weight -= tl.where(addresses[2] != 0, direction, grad) * rate
-    tl.store(firsts, narrow(first, STATE), has_first)
-    tl.store(weights, narrow(weight, WEIGHT), inside)
-    if KIND >= MASTER:
-        tl.store(masters, weight, inside)
+        tl.store(weights, narrow(weight, WEIGHT), inside)
+    if FORM == MASTER:
+        tl.store(extras, weight, inside)
+    for k in tl.static_range(len(SQUARES)):
+        values, exist = tile(tensors[3 + k], span, SLOT, WHOLE)
+        if FORM == CODED:
+            bits = tl.where(inside, rounded_at_random(slots[k], noise), 0)
+            codes, exponents = encoded(bits, noise, SQUARES[k])
+            scales, have = scales_of(tensors, span, COUNT, k, len(SQUARES))
+            tl.store(values, codes, exist)
+            tl.debug_barrier()  # Every thread has read its block's scale.
+            tl.store(scales, exponents, have)
+        elif FORM == REMAINDER:
+            tl.store(values, rounded_at_random(slots[k], noise).to(tl.uint16), exist)
+        else:
+            tl.store(values, narrow(slots[k], SLOT), exist)
+
+
+@triton.jit
+def unscale(
+    grad: tl.tensor, span: tl.tuple, inv_scale: tl.tensor, GRAD: tl.constexpr, WHOLE: tl.constexpr
+) -> None:
+    tl.debug_barrier()  # Every thread has read its gradients, which are still in cache.
+    grads, inside = tile(grad, span, GRAD, WHOLE)
+    tl.store(grads, narrow(widen(tl.load(grads, inside), GRAD) * inv_scale, GRAD), inside)
 
 
 @triton.jit
 def update_chunks(
-    addresses: tl.tuple,
-    at: tl.tensor,
-    end: tl.tensor,
+    tensors: tl.tuple,
+    span: tl.tuple,
     wide_pace: tl.tuple,
+    steps: tl.tensor,
+    unscales: tl.tensor,
     KIND: tl.constexpr,
-    ADAM: tl.constexpr,
+    RULE: tl.constexpr,
+    SQUARES: tl.constexpr,
 ) -> None:
-    STATE: tl.constexpr = dtypes_of(KIND)[2]
-    WHOLE: tl.constexpr = THREADS * 16 // item_size(STATE)  # 16 bytes of each state a thread.
-    pace = [each.to(working_type(STATE)) for each in wide_pace]
-    grad, weight, first, second, largest, master = addresses
-    aligned = (grad | weight | first | second | largest | master) & 15 == 0
+    # A thread takes 16 bytes of each slot, or of the weight where a slot has fewer.
+    BYTES: tl.constexpr = item_size(slot_dtype(KIND)) if KIND // 16 <= MASTER else 2
+    WHOLE: tl.constexpr = THREADS * 16 // BYTES
+    WORKING: tl.constexpr = working_type(KIND % 4)
+    inv_scale, limit, factor, numbers, used, stream = wide_pace
+    numbers = [each.to(WORKING) for each in numbers]
+    pace = inv_scale.to(WORKING), limit.to(WORKING), factor.to(WORKING), numbers, used, stream
+    at, end = span
+    aligned = (
+        tensors[0] | tensors[1] | tensors[2] | tensors[3] | tensors[4] | tensors[5]
+    ) & 15 == 0
     while aligned & (at + WHOLE <= end):
-        advance(addresses, at, end, pace, KIND, ADAM, WHOLE)
+        if steps:
+            step(tensors, (at, end), pace, KIND, RULE, SQUARES, WHOLE)
+        if unscales:
+            unscale(tensors[0], (at, end), inv_scale, KIND // 4 % 4, WHOLE)
         at += WHOLE
     while at < end:
-        advance(addresses, at, end, pace, KIND, ADAM, 0)
+        if steps:
+            step(tensors, (at, end), pace, KIND, RULE, SQUARES, 0)
+        if unscales:
+            unscale(tensors[0], (at, end), inv_scale, KIND // 4 % 4, 0)
         at += EDGE
 
 
 @triton.jit
-def update_kernel(table: tl.tensor, KINDS: tl.constexpr, ADAM: tl.constexpr) -> None:
+def pace_of(table: tl.tensor, entry: tl.tensor, scaling: tl.tuple, RULE: tl.constexpr) -> tl.tuple:
+    """What one tensor's elements share in one step."""
+    inv_scale, limit, factor = scaling
+    own = parameters_of(table) + entry * PARAMETER_WORDS
+    groups = parameters_of(table) + tl.load(table + PARAMETERS) * PARAMETER_WORDS
+    group = groups + tl.load(own + GROUP) * GROUP_WORDS
+    steps = tl.load(counts_of(table) + entry, tl.load(own + STEPS) != 0, -1.0)
+    arguments = group + OWN, scalar(group), number(group + WEIGHT_DECAY), steps.to(tl.float64)
+    factor = tl.where(tl.load(group + MAXIMIZE) != 0, factor * -1.0, factor)
+    stream = stream_of(steps, tl.load(own + PLACE), tl.load(group + FIRST_PAIR))
+    used = tl.load(group + USED).to(tl.int32)
+    return inv_scale, limit, factor, rules.pace(arguments, RULE), used, stream
+
+
+@triton.jit
+def update_kernel(
+    table: tl.tensor, KINDS: tl.constexpr, RULE: tl.constexpr, SQUARES: tl.constexpr
+) -> None:
     inv_scale = inverse_scale(table)
     limit, factor, skipped = decide(table)
-    if skipped == 0:
-        if tl.program_id(0) == 0:
-            move_counts(table, True)
-        entry, chunk, stop = own_chunks(table)
-        while chunk < stop:
-            grad, weight, numel, kind, first, last = read_entry(table, entry, chunk, stop)
-            at, end = first * CHUNK, tl.minimum(last * CHUNK, numel)
-            pace = pace_of(table, entry, (inv_scale, limit, factor), ADAM)
-            slot = slots_of(table) + entry * SLOT_WORDS
-            addresses = (
-                grad, weight, tl.load(slot), tl.load(slot + 1), tl.load(slot + 2), tl.load(slot + 3)
-            )  # fmt: skip
-            for i in tl.static_range(len(KINDS)):
-                if kind == KINDS[i]:
-                    update_chunks(addresses, at, end, pace, KINDS[i], ADAM)
-            chunk += last - first
-            entry += 1
+    steps = skipped == 0
+    if steps & (tl.program_id(0) == 0):
+        move_counts(table, True)
+    entry, chunk, stop = own_chunks(table)
+    while chunk < stop:
+        grad, weight, numel, kind, first, last = read_entry(table, entry, chunk, stop)
+        own = parameters_of(table) + entry * PARAMETER_WORDS
+        unscales = (tl.load(own + UNSCALES) != 0) & (inv_scale != 1.0)
+        span = first * CHUNK, tl.minimum(last * CHUNK, numel)
+        pace = pace_of(table, entry, (inv_scale, limit, factor), RULE)
+        tensors = (
+            grad, weight, tl.load(own), tl.load(own + 1), tl.load(own + 2), tl.load(own + 3),
+            tl.load(own + SCALES),
+        )  # fmt: skip
+        for i in tl.static_range(len(KINDS)):
+            if (kind == KINDS[i]) & (steps | unscales):
+                update_chunks(tensors, span, pace, steps, unscales, KINDS[i], RULE, SQUARES)
+        chunk += last - first
+        entry += 1

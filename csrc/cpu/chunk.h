@@ -46,10 +46,23 @@ struct TransformKernels {
   double (*round[kDTypes])(double x);
 };
 
-// For the elements in [begin, end): SGD, then Adam. `wide` is for float64 weights.
+// Part of a Parameter and of its gradient: whole packs, or whole blocks if it is coded.
+struct Stretch {
+  const void* grad;
+  void *weight, *extra, *slots[kMaxSlots];
+  uint8_t* scales;
+  int64_t numel;
+  uint32_t stream;  // Where its random bits start.
+  bool wide_grad;   // Whether a 16-bit weight has a float32 gradient.
+};
+
+template <class F>
+using UpdateKernel = void (*)(const Stretch&, const Pace<F>&);
+
 struct UpdateKernels {
-  void (*narrow[2])(const Entry& grad, const Slot&, int64_t begin, int64_t end, const Pace<float>&);
-  void (*wide[2])(const Entry& grad, const Slot&, int64_t begin, int64_t end, const Pace<double>&);
+  UpdateKernel<float> (*narrow)(int rule, DType weight, Form form);
+  UpdateKernel<double> (*wide)(int rule);  // For float64 weights.
+  int pack;                                // It divides kBlock.
 };
 
 FASTCLIP_DECLARE_KERNELS(UpdateKernels, update_kernels)

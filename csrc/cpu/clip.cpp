@@ -4,6 +4,7 @@
 #include <array>
 
 #include "cpu/parallel.h"
+#include "cpu/plan.h"
 
 namespace fastclip::cpu {
 namespace {
@@ -155,41 +156,25 @@ void Schedule::transform(Scaling scaling) const {
   });
 }
 
-void Schedule::update(const Updates& updates, Scaling scaling) const {
-  // Neighbours mostly share a group and a count, and so their pace.
-  std::vector<Pace<double>> paces;
-  std::vector<uint32_t> pace_index;
-  pace_index.reserve(updates.slots.size());
-  const Slot* last = nullptr;
-  const auto steps_of = [](const Slot& slot) { return slot.steps ? *slot.steps : -1; };
-  for (const Slot& slot : updates.slots) {
-    if (!last || slot.group != last->group || steps_of(slot) != steps_of(*last) ||
-        !slot.largest != !last->largest) {  // An empty tensor has no pointers.
-      const Group& group = updates.groups[slot.group];
-      paces.push_back(pace_of(group, group.lr.value, steps_of(slot), slot.largest, scaling));
-    }
-    pace_index.push_back(static_cast<uint32_t>(paces.size() - 1));
-    last = &slot;
-  }
-
-  const UpdateKernels& kernels = FASTCLIP_KERNELS(update_kernels);
+void Schedule::update(const Updates& updates, const Verdict& verdict) const {
+  const Scaling unscaling{verdict.scaling.inv_scale};
+  if (verdict.skipped && unscaling.is_identity()) return;
+  const TransformKernels& kernels = FASTCLIP_KERNELS(transform_kernels);
   parallel_for(tasks(), kUpdateGrain, [&](int64_t begin, int64_t end) {
+    Plan plan(updates, verdict.scaling);
     for (int64_t task = end; task-- > begin;) {
       for_each_chunk(task, [&](const Entry& entry, int64_t offset, int64_t numel, int64_t) {
-        const size_t i = &entry - entries_.data();
-        const Slot& slot = updates.slots[i];
-        const Pace<double>& pace = paces[pace_index[i]];
-        const bool adam = updates.groups[slot.group].adam;
-        if (slot.dtype == DType::float64) {
-          kernels.wide[adam](entry, slot, offset, offset + numel, pace);
-        } else {
-          kernels.narrow[adam](entry, slot, offset, offset + numel, narrowed(pace));
-        }
+        const Parameter& parameter = updates.parameters[&entry - entries_.data()];
+        if (!verdict.skipped) plan.step(entry, parameter, offset, numel);
+        if (!entry.dst || unscaling.is_identity()) return;
+        void* grad = static_cast<char*>(entry.dst) + offset * item_size(entry.src_dtype);
+        const int dtype = index(entry.src_dtype);
+        kernels.transform[dtype][dtype](grad, grad, numel, unscaling);
       });
     }
   });
-  for (const Slot& slot : updates.slots) {
-    if (slot.steps) *slot.steps += 1;
+  for (const Parameter& parameter : updates.parameters) {
+    if (parameter.steps && !verdict.skipped) *parameter.steps += 1;
   }
 }
 

@@ -16,8 +16,9 @@ class Schedule {
   Norms reduce(Order order, Scaling scaling) const;
   std::vector<Stats> stats() const;
   void transform(Scaling scaling) const;
-  // Steps the weights by the scaled gradients, which stay as they are, and counts the step.
-  void update(const Updates& updates, Scaling scaling) const;
+  // Unless the step is skipped, steps the weights by the scaled gradients and counts the step.
+  // Either way it unscales the gradients that have a destination.
+  void update(const Updates& updates, const Verdict& verdict) const;
 
  private:
   // Where a task starts. A task is one chunk of a large tensor, or several small tensors, or

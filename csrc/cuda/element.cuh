@@ -8,6 +8,7 @@
 #include <type_traits>
 
 #include "cuda/table.cuh"
+#include "storage.h"
 #include "verdict.h"
 
 namespace fastclip::cuda {
@@ -34,14 +35,6 @@ __device__ __forceinline__ void with_type(DType dtype, Visit visit) {
   } else {
     visit(double{});
   }
-}
-
-template <class To, class From>
-__device__ __forceinline__ To bit_cast(const From& from) {
-  static_assert(sizeof(To) == sizeof(From));
-  To to;
-  memcpy(static_cast<void*>(&to), &from, sizeof to);
-  return to;
 }
 
 __device__ __forceinline__ float value_of(Half x) { return __half2float(bit_cast<__half>(x)); }

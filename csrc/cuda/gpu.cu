@@ -53,11 +53,11 @@ class Launcher final : public Gpu {
   }
 
   size_t workspace_bytes(const Updates& updates) const override {
-    return max_blocks_ * sizeof(Partial<double>) + updates.slots.size() * sizeof(Count);
+    return max_blocks_ * sizeof(Partial<double>) + updates.parameters.size() * sizeof(Count);
   }
 
   size_t stats_workspace_bytes(size_t entries) const override {
-    return (max_blocks_ + std::min<size_t>(entries, kLargeTable)) * sizeof(Row);
+    return (max_blocks_ + std::min<size_t>(entries, kLargeTable)) * sizeof(TensorStats);
   }
 
   void run(const Entries& entries, const Updates& updates, const Request& request,
@@ -75,7 +75,7 @@ class Launcher final : public Gpu {
       decision.partials = nullptr;
       decision.request.total_norm = {0, results.total_norm, results.dtype};
       decision.request.max_norm = {0, results.max_norm, results.dtype};
-      const bool* holds_back = updates.slots.empty() ? results.found_inf : results.skipped;
+      const bool* holds_back = updates.any() ? results.skipped : results.found_inf;
       decision.request.found_inf = {0, holds_back, {}, true};
     }
     write(entries, updates, decision, !judged, counts, stream);
@@ -93,8 +93,9 @@ class Launcher final : public Gpu {
     write(entries, updates, {request, {}, nullptr, 0}, false, counts, stream);
   }
 
-  void stats(const Entries& entries, Row* rows, void* workspace, void* stream) const override {
-    auto* partials = static_cast<Row*>(workspace);
+  void stats(const Entries& entries, TensorStats* rows, void* workspace,
+             void* stream) const override {
+    auto* partials = static_cast<TensorStats*>(workspace);
     for_each_table(entries, [&](const auto& table) {
       constexpr int kCapacity = std::decay_t<decltype(table)>::kSlots;
       const uint32_t span = (table.chunks() - 1) / max_blocks_ + 1;
@@ -141,8 +142,8 @@ class Launcher final : public Gpu {
   }
 
   Count* counts_in(void* workspace, const Updates& updates) const {
-    const auto counts = [](const Slot& slot) { return slot.steps != nullptr; };
-    if (std::none_of(updates.slots.begin(), updates.slots.end(), counts)) return nullptr;
+    const auto counts = [](const Parameter& each) { return each.steps != nullptr; };
+    if (std::none_of(updates.parameters.begin(), updates.parameters.end(), counts)) return nullptr;
     return reinterpret_cast<Count*>(static_cast<Partial<double>*>(workspace) + max_blocks_);
   }
 
@@ -150,7 +151,7 @@ class Launcher final : public Gpu {
   // empty.
   static Entries with_counts(Entries entries, const Updates& updates, bool measures) {
     for (size_t i = 0; i < entries.size(); ++i) {
-      entries[i].dst = updates.slots[i].steps;
+      entries[i].dst = updates.parameters[i].steps;
       if (!measures) entries[i].numel = 0;
     }
     return entries;
@@ -174,7 +175,7 @@ class Launcher final : public Gpu {
   // first `publishes` it, since that also counts a skip.
   void write(const Entries& entries, const Updates& updates, const Decision& decision,
              bool publishes, const Count* counts, void* stream) const {
-    if (updates.slots.empty()) {
+    if (!updates.any()) {
       return for_each_table(entries, [&](const auto& table) {
         constexpr int kCapacity = std::decay_t<decltype(table)>::kSlots;
         launch(transform_kernel<kCapacity>, blocks_for(table.chunks()), stream, table, decision,
@@ -182,20 +183,21 @@ class Launcher final : public Gpu {
         publishes = false;
       });
     }
+    const auto is_written = [](const Entry& entry) { return entry.dst != nullptr; };
+    const bool unscales = std::any_of(entries.begin(), entries.end(), is_written);
     size_t done = 0;
     const auto next = [&](auto& table) {
       using Filled = std::decay_t<decltype(table)>;
       table.fill(entries, updates, done);
-      auto* kernel = update_kernel<false, Filled>;
-      if (updates.groups[0].adam) kernel = update_kernel<true, Filled>;
-      launch(kernel, std::min(table.chunks(), max_update_blocks_), stream, table, decision,
-             publishes && done == 0, counts ? counts + done : nullptr);
+      Rules::with(updates.rule, [&](auto rule) {
+        launch(update_kernel<decltype(rule), Filled>, std::min(table.chunks(), max_update_blocks_),
+               stream, table, decision, publishes && done == 0, unscales,
+               counts ? counts + done : nullptr);
+      });
       done += table.count;
     };
     while (done < entries.size()) {
-      const bool few = entries.size() - done <= SmallUpdateTable::kSlots &&
-                       updates.groups.size() <= std::extent_v<decltype(SmallUpdateTable::groups)>;
-      if (few || !large_tables_) {
+      if (SmallUpdateTable::holds(updates, done) || !large_tables_) {
         SmallUpdateTable table;
         next(table);
       } else {

@@ -25,7 +25,7 @@ struct Results {
 };
 
 // One tensor's statistics. `min` and `max` are NaN if an element is.
-struct Row {
+struct TensorStats {
   double sum_of_squares, min, max, zeros, nonfinite;
 };
 
@@ -52,7 +52,8 @@ class Gpu {
   // It needs a workspace only for `updates`.
   virtual void transform(const Entries& entries, const Updates& updates, const Request& request,
                          void* workspace, void* stream) const = 0;
-  virtual void stats(const Entries& entries, Row* rows, void* workspace, void* stream) const = 0;
+  virtual void stats(const Entries& entries, TensorStats* rows, void* workspace,
+                     void* stream) const = 0;
   // `joined` gets each row and then their total. If `asserts`, a conflict ends the process.
   virtual void join_ranks(const ranks::Row* tables, const ranks::Grid& grid, ranks::Row* joined,
                           float* norm, bool asserts, void* stream) const = 0;

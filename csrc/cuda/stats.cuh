@@ -8,15 +8,15 @@
 
 namespace fastclip::cuda {
 
-__device__ __forceinline__ Row empty_row() { return {0, kInfinity, -kInfinity, 0, 0}; }
+__device__ __forceinline__ TensorStats empty_row() { return {0, kInfinity, -kInfinity, 0, 0}; }
 
-__device__ __forceinline__ Row join_rows(Row a, Row b) {
+__device__ __forceinline__ TensorStats join_rows(TensorStats a, TensorStats b) {
   return {a.sum_of_squares + b.sum_of_squares, -max_or_nan(-a.min, -b.min),
           max_or_nan(a.max, b.max), a.zeros + b.zeros, a.nonfinite + b.nonfinite};
 }
 
 template <class T>
-__device__ __forceinline__ void add_share(Row& row, const Share<T>& share) {
+__device__ __forceinline__ void add_share(TensorStats& row, const Share<T>& share) {
   using F = Compute<T>;
   F squares = 0, low = F(kInfinity), high = -low;
   int zeros = 0;
@@ -43,18 +43,19 @@ __device__ __forceinline__ void add_share(Row& row, const Share<T>& share) {
 
 template <int kCapacity>
 __global__ void __launch_bounds__(kThreads, kBlocksPerMultiprocessor)
-    stats_kernel(const Table<kCapacity> __grid_constant__ table, uint32_t span, Row* partials) {
+    stats_kernel(const Table<kCapacity> __grid_constant__ table, uint32_t span,
+                 TensorStats* partials) {
   uint32_t index = blockIdx.x * span;
   const uint32_t end = index + span < table.chunks() ? index + span : table.chunks();
   for (int tensor = table.tensor_of(index, 0); index < end; ++tensor) {
-    Row row = empty_row();
+    TensorStats row = empty_row();
     for (; index < end && index < table.starts[tensor + 1]; ++index) {
       with_type(table.dtypes[tensor].src, [&](auto type) {
         using T = decltype(type);
         add_share(row, Share<T>(table.slots[tensor].src, table.template chunk<T>(tensor, index)));
       });
     }
-    row = join_block(row, [](Row a, Row b) { return join_rows(a, b); });
+    row = join_block(row, [](TensorStats a, TensorStats b) { return join_rows(a, b); });
     if (threadIdx.x == 0) partials[blockIdx.x + tensor] = row;
   }
 }
@@ -62,15 +63,15 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerMultiprocessor)
 // One block a tensor.
 template <int kCapacity>
 __global__ void __launch_bounds__(kThreads)
-    rows_kernel(const Table<kCapacity> __grid_constant__ table, uint32_t span, const Row* partials,
-                Row* rows) {
+    rows_kernel(const Table<kCapacity> __grid_constant__ table, uint32_t span,
+                const TensorStats* partials, TensorStats* rows) {
   const uint32_t tensor = blockIdx.x;
   const uint32_t first = table.starts[tensor] / span, last = (table.starts[tensor + 1] - 1) / span;
-  Row row = empty_row();
+  TensorStats row = empty_row();
   for (uint32_t block = first + threadIdx.x; block <= last; block += kThreads) {
     row = join_rows(row, partials[block + tensor]);
   }
-  row = join_block(row, [](Row a, Row b) { return join_rows(a, b); });
+  row = join_block(row, [](TensorStats a, TensorStats b) { return join_rows(a, b); });
   if (threadIdx.x == 0) rows[tensor] = row;
 }
 

@@ -1,49 +1,62 @@
 // The second launch of an optimizer's step: the verdict, then one pass over weights and state.
 #pragma once
 
+#include <algorithm>
+
 #include "cuda/decide.cuh"
+#include "cuda/stepper.cuh"
 
 namespace fastclip::cuda {
 
-// Elements. A thread has four or five 16-byte loads in flight at each turn, of one or two.
-constexpr int kUpdateChunk = 2048;
 // Adam needs more than the 64 registers that four blocks would leave a thread.
 constexpr int kUpdateBlocksPerMultiprocessor = 3;
 
-// Like Table, for gradients and their slots. The step counts are not here: see Count.
+// Like Table, for gradients and their parameters. The step counts are not here: see Count.
 template <int kCapacity, int kGroups>
 struct UpdateTable : Chunks<kCapacity> {
   static_assert(kGroups <= 16);
-  struct Tensors {
-    const void* grad;
-    void *weight, *first, *second, *largest;
-    float* master;
-    int64_t numel;
-  };
   struct Kind {
-    uint8_t dtype : 2, wide_grad : 1, group : 4;
+    uint64_t numel : 38, place : 16, dtype : 2, form : 2, wide_grad : 1, unscales : 1, group : 4;
   };
 
+  int stride;  // The pointers of each tensor. Only a list with scales spends room on them.
   Kind kinds[kCapacity];
-  Tensors tensors[kCapacity];
-  Group groups[kGroups];
+  void* pointers[kCapacity * kScales];
+  Options groups[kGroups];
 
-  // Takes as many as fit from `first` on, at least one. The slots of a group lie together.
+  static int stride_of(const Updates& updates) {
+    const auto is_coded = [](const Parameter& each) { return each.form == Form::coded; };
+    return kScales + std::any_of(updates.parameters.begin(), updates.parameters.end(), is_coded);
+  }
+
+  // Whether all the parameters from `first` on fit.
+  static bool holds(const Updates& updates, size_t first) {
+    return (updates.parameters.size() - first) * stride_of(updates) <= kCapacity * kScales &&
+           updates.groups.size() <= kGroups;
+  }
+
+  // Takes as many as fit from `first` on, at least one. The parameters of a group lie together.
   void fill(const Entries& entries, const Updates& updates, size_t first) {
+    const auto& all = updates.parameters;
+    stride = stride_of(updates);
     this->clear();
     for (int group = -1; first + this->count < entries.size();) {
       const int at = this->count;
       const Entry& entry = entries[first + at];
-      const Slot& slot = updates.slots[first + at];
-      if (at == 0 || slot.group != updates.slots[first + at - 1].group) {
+      const Parameter& own = all[first + at];
+      if (at == 0 || own.group != all[first + at - 1].group) {
         if (++group == kGroups) return;
-        groups[group] = updates.groups[slot.group];
+        groups[group] = updates.groups[own.group];
       }
+      if ((at + 1) * stride > kCapacity * kScales) return;
       if (!this->append(entry.numel, kUpdateChunk)) return;
-      kinds[at] = {static_cast<uint8_t>(slot.dtype), entry.src_dtype != slot.dtype,
-                   static_cast<uint8_t>(group)};
-      tensors[at] = {entry.src,    slot.weight, slot.first, slot.second,
-                     slot.largest, slot.master, entry.numel};
+      kinds[at] = {uint64_t(entry.numel), own.place & 0xffff,           uint64_t(own.dtype),
+                   uint64_t(own.form),    entry.src_dtype != own.dtype, entry.dst != nullptr,
+                   uint64_t(group)};
+      void** to = pointers + at * stride;
+      to[kGrad] = const_cast<void*>(entry.src), to[kWeight] = own.weight, to[kExtra] = own.extra;
+      std::copy_n(own.slots, kMaxSlots, to + kFirstSlot);
+      if (stride > kScales) to[kScales] = own.scales;
     }
   }
 };
@@ -51,115 +64,32 @@ using SmallUpdateTable = UpdateTable<48, 4>;
 using LargeUpdateTable =
     std::conditional_t<(kLargeTable > kSmallTable), UpdateTable<504, 16>, SmallUpdateTable>;
 
-struct Math {
-  template <class F>
-  static __device__ __forceinline__ F clamp(F x, F limit) {
-    return std::fabs(x) > limit ? std::copysign(limit, x) : x;
-  }
-  template <class F>
-  static __device__ __forceinline__ F max(F a, F b) {
-    return max_or_nan(a, b);
-  }
-  template <class F>
-  static __device__ __forceinline__ F sqrt(F x) {
-    return std::sqrt(x);
-  }
-};
-
-// A chunk's tensors. The dtypes are the weight's, the gradient's and the state's.
-template <bool kAdam, class W, class G, class S>
-struct Stepper {
-  using F = Compute<W>;
-  static constexpr bool kMaster = !std::is_same_v<W, S>;
-  static constexpr int kCount = kPerVector<S>;
-
-  const G* grad;
-  W* weight;
-  S *first, *second, *largest;
-  float* master;
-
-  template <class Tensors>
-  __device__ __forceinline__ explicit Stepper(const Tensors& tensors)
-      : grad(static_cast<const G*>(tensors.grad)),
-        weight(static_cast<W*>(tensors.weight)),
-        first(static_cast<S*>(tensors.first)),
-        second(static_cast<S*>(tensors.second)),
-        largest(static_cast<S*>(tensors.largest)),
-        master(tensors.master) {}
-
-  template <class T>
-  static __device__ __forceinline__ uintptr_t misalignment(const T* tensor) {
-    return reinterpret_cast<uintptr_t>(tensor) % (kCount * sizeof(T));
-  }
-  __device__ __forceinline__ bool is_aligned() const {
-    return !(misalignment(grad) | misalignment(weight) | misalignment(first) |
-             misalignment(second) | misalignment(largest) | misalignment(master));
-  }
-
-  static __device__ __forceinline__ Element<F> advanced(Element<F> x, F copy, const Pace<F>& pace) {
-    if (kMaster && value_of(round_to<W>(copy)) == x.weight) x.weight = copy;
-    // A float64 pace would take 24 registers, so this makes each element read it afresh.
-    if (sizeof(F) == 8) asm volatile("" ::: "memory");
-    advance<kAdam, Math>(x, pace);
-    return x;
-  }
-
-  __device__ __forceinline__ void element(int64_t at, const Pace<F>& pace) const {
-    const Element<F> x = advanced(
-        {value_of(grad[at]), value_of(weight[at]), kAdam || first ? value_of(first[at]) : 0,
-         kAdam ? value_of(second[at]) : 0, kAdam && largest ? value_of(largest[at]) : 0},
-        kMaster ? master[at] : 0, pace);
-    weight[at] = round_to<W>(x.weight);
-    if (kMaster) master[at] = static_cast<float>(x.weight);
-    if (kAdam || first) first[at] = round_to<S>(x.first);
-    if (kAdam) second[at] = round_to<S>(x.second);
-    if (kAdam && largest) largest[at] = round_to<S>(x.largest);
-  }
-
-  __device__ __forceinline__ void pack(int64_t at, const Pace<F>& pace) const {
-    using State = Pack<S, kCount>;
-    const auto grads = Pack<G, kCount>::load(grad + at);
-    auto weights = Pack<W, kCount>::load(weight + at);
-    State copies{}, firsts{}, seconds{}, largests{};
-    if constexpr (kMaster) copies = State::load(master + at);
-    if (kAdam || first) firsts = State::load(first + at);
-    if (kAdam) seconds = State::load(second + at);
-    if (kAdam && largest) largests = State::load(largest + at);
-    const auto next = [&](int i) {
-      return advanced({grads[i], weights[i], firsts[i], seconds[i], largests[i]}, copies[i], pace);
-    };
+template <class T>
+__device__ __forceinline__ void unscale(T* grad, int numel, Compute<T> inv_scale) {
+  constexpr int kEach = kUpdateChunk / kThreads;
+  T own[kEach] = {};
+  const int thread = threadIdx.x;
 #pragma unroll
-    for (int i = 0; i < kCount; i += 2) {
-      const Element<F> a = next(i), b = next(i + 1);
-      weights.set_pair(i, a.weight, b.weight), copies.set_pair(i, a.weight, b.weight);
-      firsts.set_pair(i, a.first, b.first), seconds.set_pair(i, a.second, b.second);
-      largests.set_pair(i, a.largest, b.largest);
-    }
-    weights.store(weight + at);
-    if constexpr (kMaster) copies.store(master + at);
-    if (kAdam || first) firsts.store(first + at);
-    if (kAdam) seconds.store(second + at);
-    if (kAdam && largest) largests.store(largest + at);
+  for (int i = 0; i < kEach; ++i) {
+    if (i * kThreads + thread < numel) own[i] = grad[i * kThreads + thread];
   }
-
-  __device__ __forceinline__ void chunk(int64_t begin, int numel, const Pace<F>& pace) const {
-    const int packed = is_aligned() ? numel / kCount * kCount : 0;
-#pragma unroll 1
-    for (int i = threadIdx.x * kCount; i < packed; i += kThreads * kCount) pack(begin + i, pace);
-#pragma unroll 1
-    for (int i = packed + threadIdx.x; i < numel; i += kThreads) element(begin + i, pace);
+#pragma unroll
+  for (int i = 0; i < kEach; ++i) {
+    if (i * kThreads + thread < numel)
+      grad[i * kThreads + thread] = round_to<T>(value_of(own[i]) * inv_scale);
   }
-};
+}
 
 // `counts` has an item for each tensor of the table, or is null if none counts its steps.
-template <bool kAdam, class Table>
+template <class Rule, class Table>
 __global__ void __launch_bounds__(kThreads, kUpdateBlocksPerMultiprocessor)
     update_kernel(const Table __grid_constant__ table, const Decision __grid_constant__ decision,
-                  bool publishes, const Count* counts) {
+                  bool publishes, bool unscales, const Count* counts) {
   __shared__ double scaling[3];
   __shared__ bool skipped;
   __shared__ Pace<float> narrow;
   __shared__ Pace<double> wide;
+  __shared__ uint32_t stream;
   const Verdict verdict = decide(decision, publishes);
   if (threadIdx.x == 0) {
     skipped = verdict.skipped;
@@ -167,7 +97,7 @@ __global__ void __launch_bounds__(kThreads, kUpdateBlocksPerMultiprocessor)
     scaling[2] = verdict.scaling.factor;
   }
   __syncthreads();
-  if (skipped) return;
+  if (skipped && !unscales) return;
 
   int tensor = -1;
   for (uint32_t done = blockIdx.x; done < table.chunks(); done += gridDim.x) {
@@ -175,39 +105,56 @@ __global__ void __launch_bounds__(kThreads, kUpdateBlocksPerMultiprocessor)
     const uint32_t index = table.chunks() - 1 - done;
     const int before = tensor;
     tensor = table.tensor_of(index, before < 0 ? 0 : before);
-    const auto& tensors = table.tensors[tensor];
-    const auto kind = table.kinds[tensor];
+    void* const* tensors = table.pointers + tensor * table.stride;
+    const auto& kind = table.kinds[tensor];
     const auto dtype = static_cast<DType>(kind.dtype);
+    const auto form = static_cast<Form>(kind.form);
     if (tensor != before) {
       __syncthreads();  // No thread still uses the last tensor's pace.
       if (threadIdx.x == 0) {
-        const Group& group = table.groups[kind.group];
-        const double steps = counts ? counts[tensor].before : -1;
-        wide = pace_of(group, read(group.lr), steps, tensors.largest != nullptr,
+        const Options& options = table.groups[kind.group];
+        const float steps = counts ? counts[tensor].before : -1;
+        set_pace<Rule>(wide, options, read(options.lr), steps, roughness_of(form, dtype),
                        {scaling[0], scaling[1], scaling[2]});
         narrow = narrowed(wide);
+        stream = stream_of(steps, kind.place, options.first_pair);
       }
       __syncthreads();
     }
-    if (threadIdx.x == 0 && index == table.starts[tensor] && counts && counts[tensor].at) {
-      *counts[tensor].at = counts[tensor].before + 1;
-    }
 
     const int64_t begin = static_cast<int64_t>(index - table.starts[tensor]) * kUpdateChunk;
-    const int64_t left = tensors.numel - begin;
+    const int64_t left = kind.numel - begin;
     const int numel = left < kUpdateChunk ? static_cast<int>(left) : kUpdateChunk;
-    with_type(dtype, [&](auto type) {
-      using W = decltype(type);
-      if constexpr (std::is_same_v<W, double>) {
-        Stepper<kAdam, W, W, W>(tensors).chunk(begin, numel, wide);
-      } else if (sizeof(W) == 4 || !tensors.master) {
-        Stepper<kAdam, W, W, W>(tensors).chunk(begin, numel, narrow);
-      } else if (kind.wide_grad) {
-        Stepper<kAdam, W, float, float>(tensors).chunk(begin, numel, narrow);
-      } else {
-        Stepper<kAdam, W, W, float>(tensors).chunk(begin, numel, narrow);
+    if (!skipped) {
+      if (threadIdx.x == 0 && begin == 0 && counts && counts[tensor].at) {
+        *counts[tensor].at = counts[tensor].before + 1;
       }
-    });
+      with_type(dtype, [&](auto type) {
+        using W = decltype(type);
+        if constexpr (std::is_same_v<W, double>) {
+          Stepper<Rule, W, W, W>{tensors}.chunk(begin, numel, wide);
+        } else if (form == Form::coded) {
+          CompactStepper<Rule, W, true>{tensors, kind.wide_grad != 0, stream}.chunk(begin, numel,
+                                                                                    narrow);
+        } else if (sizeof(W) == 4 || form == Form::plain) {
+          Stepper<Rule, W, W, W>{tensors}.chunk(begin, numel, narrow);
+        } else if (form == Form::remainder) {
+          CompactStepper<Rule, W, false>{tensors, kind.wide_grad != 0, stream}.chunk(begin, numel,
+                                                                                     narrow);
+        } else if (kind.wide_grad) {
+          Stepper<Rule, W, float, float>{tensors}.chunk(begin, numel, narrow);
+        } else {
+          Stepper<Rule, W, W, float>{tensors}.chunk(begin, numel, narrow);
+        }
+      });
+    }
+    if (kind.unscales && scaling[0] != 1) {
+      __syncthreads();  // Every thread has read its gradients, which are still in cache.
+      with_type(kind.wide_grad ? DType::float32 : dtype, [&](auto type) {
+        using G = decltype(type);
+        unscale(static_cast<G*>(tensors[kGrad]) + begin, numel, Compute<G>(scaling[0]));
+      });
+    }
   }
 }
 

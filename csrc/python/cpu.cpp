@@ -57,8 +57,7 @@ py::object stats(const TensorList& list) {
 }
 
 void write(const TensorList& list, const cpu::Schedule& schedule, const Verdict& verdict) {
-  if (list.updates.slots.empty()) return schedule.transform(verdict.scaling);
-  if (!verdict.skipped) schedule.update(list.updates, verdict.scaling);
+  list.updates.any() ? schedule.update(list.updates, verdict) : schedule.transform(verdict.scaling);
 }
 
 void transform(const TensorList& list, const Request& request) {

@@ -70,8 +70,8 @@ class Kernels {
 
   py::object stats(const TensorList& list) const {
     const size_t count = list.entries.size();
-    cuda::Row* data;
-    py::object rows = empty(py::make_tuple(count, sizeof(cuda::Row) / sizeof(double)),
+    cuda::TensorStats* data;
+    py::object rows = empty(py::make_tuple(count, sizeof(cuda::TensorStats) / sizeof(double)),
                             dtype(DType::float64), data);
     const Workspace workspace(list.device, gpu_->stats_workspace_bytes(count));
     queue(list, [&](void* stream) { gpu_->stats(list.entries, data, workspace.data(), stream); });
@@ -81,8 +81,7 @@ class Kernels {
   void transform(const TensorList& list, py::handle tuple) const {
     const Call call(tuple, &list);
     std::optional<Workspace> workspace;
-    if (!list.updates.slots.empty())
-      workspace.emplace(list.device, gpu_->workspace_bytes(list.updates));
+    if (list.updates.any()) workspace.emplace(list.device, gpu_->workspace_bytes(list.updates));
     list.mark_written();
     queue(list, [&](void* stream) {
       gpu_->transform(list.entries, list.updates, call.request,

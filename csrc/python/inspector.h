@@ -46,6 +46,10 @@ inline bool same_device(DLDevice a, DLDevice b) {
   return a.device_type == b.device_type && a.device_id == b.device_id;
 }
 
+inline bool is_usable(const void* data, int64_t numel, int64_t item_bytes) {
+  return (data || !numel) && !(reinterpret_cast<uintptr_t>(data) & (item_bytes - 1));
+}
+
 class Inspector {
  public:
   // `complex` tensors are taken as pairs of real numbers. If `signs` matter, a lazy negation or
@@ -55,7 +59,8 @@ class Inspector {
   };
   explicit Inspector(Takes takes) : complex_(takes.complex), signs_(takes.signs) {}
 
-  std::optional<Run> run_of(py::handle tensor) {
+  // A view of a plain strided tensor in the memory of the CPU or of a GPU.
+  static std::optional<DLTensor> exported(py::handle tensor) {
     if (!is_plain(tensor) || (export_has_failed_ && !looks_exportable(tensor))) return std::nullopt;
     DLTensor view;
     try {
@@ -71,7 +76,13 @@ class Inspector {
         device.device_type != kDLROCM) {
       return std::nullopt;
     }
+    return view;
+  }
 
+  std::optional<Run> run_of(py::handle tensor) const {
+    const auto found = exported(tensor);
+    if (!found) return std::nullopt;
+    const DLTensor& view = *found;
     const bool complex = view.dtype.code == kDLComplex;
     const int bits = complex ? view.dtype.bits / 2 : view.dtype.bits;
     const bool real = view.dtype.code == kDLFloat || view.dtype.code == kDLBfloat;
@@ -82,8 +93,7 @@ class Inspector {
                                                      : DType::float64;
 
     const auto numel = dense_numel(view);
-    const auto address = reinterpret_cast<uintptr_t>(view.data);
-    if (!numel || (*numel && !address) || (address & (item_size(dtype) - 1))) return std::nullopt;
+    if (!numel || !is_usable(view.data, *numel, item_size(dtype))) return std::nullopt;
     if (signs_ && (holds(torch.is_neg, tensor) || (complex && holds(torch.is_conj, tensor)))) {
       return std::nullopt;
     }

@@ -40,15 +40,14 @@ DLTensor vector_of(py::handle tensor, DLDevice device, uint8_t code, int64_t sho
 }
 
 // The `state` of a Resident.
-DLTensor state_of(py::handle owner, DLDevice device, uint8_t code, int64_t shortest,
-                  py::list& kept) {
+DLTensor state_of(py::handle owner, DLDevice device, uint8_t code, int64_t shortest, Kept& kept) {
   static const py::handle name = interned("state");
   const py::object state = owner.attr(name);
-  kept.append(state);
+  kept.push_back(state);
   return vector_of(state, device, code, shortest);
 }
 
-Threshold threshold_of(py::handle history, DLDevice device, py::list& kept) {
+Threshold threshold_of(py::handle history, DLDevice device, Kept& kept) {
   static const py::handle name = interned("settings");
   const py::tuple settings = history.attr(name);
   const auto setting = [&](int i) { return number_of(settings[i]); };
@@ -75,7 +74,7 @@ Order order_of(double order) {
   throw py::value_error("the kernels take the orders 1, 2 and inf");
 }
 
-Scalar scalar_of(py::handle value, const TensorList* gpu, py::list& kept) {
+Scalar scalar_of(py::handle value, const TensorList* gpu, Kept& kept) {
   if (!gpu || !is_tensor(value)) return {number_of(value)};
   // The tests' emulated GPU has the host's memory.
   const bool on_host = value.attr("is_cpu").ptr() == Py_True;
@@ -89,13 +88,13 @@ Scalar scalar_of(py::handle value, const TensorList* gpu, py::list& kept) {
   if (const auto run = Inspector({/*complex=*/false, /*signs=*/true}).run_of(value)) {
     if (run->numel != 1) throw py::value_error("expected a tensor of one element");
     if (readable(run->view)) {
-      kept.append(value);
+      kept.push_back(py::reinterpret_borrow<py::object>(value));
       return {0, run->view.data, run->dtype};
     }
   } else if (is_plain(value)) {
     const DLTensor view = view_of(value);
     if (view.dtype.code == kDLBool && readable(view)) {
-      kept.append(value);
+      kept.push_back(py::reinterpret_borrow<py::object>(value));
       return {0, view.data, {}, /*is_bool=*/true};
     }
   }
@@ -103,7 +102,7 @@ Scalar scalar_of(py::handle value, const TensorList* gpu, py::list& kept) {
   const py::object copy = gpu->sources[0].attr("new_empty")(
       py::tuple(), py::arg("dtype") = py::module_::import("torch").attr("float64"));
   copy.attr("copy_")(value.attr("detach")().attr("reshape")(py::tuple()));
-  kept.append(copy);
+  kept.push_back(copy);
   return {0, view_of(copy).data, DType::float64};
 }
 

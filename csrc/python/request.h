@@ -11,7 +11,7 @@ Order order_of(double order);
 
 // `value` is a number or a one-element tensor. With `gpu`, a tensor that is not on the host is left
 // for that list's kernels to read, and `kept` must then outlive their launch.
-Scalar scalar_of(py::handle value, const TensorList* gpu, py::list& kept);
+Scalar scalar_of(py::handle value, const TensorList* gpu, Kept& kept);
 
 // The memory of what Batch.reduce returned.
 const Norms* norms_in(py::handle tensor, DLDevice device);
@@ -20,7 +20,7 @@ struct Call {
   Request request;
   Thresholds thresholds;
   bool writes = false;
-  py::list kept;
+  Kept kept;
 
   Call() = default;
   // Without `gpu`, it is for the CPU.

@@ -95,17 +95,18 @@ py::tuple split(const py::list& tensors, const std::optional<py::list>& outs, py
 // The rest is for the Triton kernels. triton_kernels/table.py describes what they read.
 int kind_of(const TensorList& list, size_t i) {
   const Entry& entry = list.entries[i];
-  const Slot* slot = list.updates.slots.empty() ? nullptr : &list.updates.slots[i];
-  const bool master = slot && slot->master;
-  return 16 * master + 4 * static_cast<int>(entry.src_dtype) +
-         static_cast<int>(slot ? slot->dtype : entry.dst_dtype);
+  const int source = 4 * static_cast<int>(entry.src_dtype);
+  if (!list.updates.any()) return source + static_cast<int>(entry.dst_dtype);
+  const Parameter& own = list.updates.parameters[i];
+  return 16 * static_cast<int>(own.form) + source + static_cast<int>(own.dtype);
 }
 
-uint64_t kinds_of(const TensorList& list) {
+// A bit for each kind, and the rule's code or None.
+py::tuple kinds_of(const TensorList& list) {
   uint64_t kinds = 0;
   for (size_t i = 0; i < list.entries.size(); ++i) kinds |= uint64_t{1} << kind_of(list, i);
-  const auto& groups = list.updates.groups;
-  return groups.empty() ? kinds : kinds | uint64_t{1} << (groups[0].adam ? 33 : 32);
+  const Updates& updates = list.updates;
+  return py::make_tuple(kinds, updates.any() ? std::optional(updates.rule) : std::nullopt);
 }
 
 struct Words {
@@ -152,28 +153,30 @@ py::tuple table_of(const TensorList& list, py::handle tuple, int64_t chunk, int6
   }
   const int64_t chunks = std::max<int64_t>(starts.back(), 1);
   const int64_t share = divided(chunks, std::max<int64_t>(programs, 1));
-  const size_t slots = std::min(count, list.updates.slots.size());
+  const size_t slots = std::min(count, list.updates.parameters.size());
 
   Words words;
-  words.all.reserve(64 + 6 * (count + slots));
+  words.all.reserve(64 + 9 * (count + slots));
   words.add(count, slots, share, request.order, request.clip_value, request.skips, request.scale,
             request.found_inf, request.total_norm, request.max_norm, request.skip_above,
             call.thresholds.max_norm, call.thresholds.skip_above);
   for (size_t i = 0; i < count; ++i) {
     const Entry& entry = list.entries[i];
-    words.add(entry.src, slots ? list.updates.slots[i].weight : entry.dst, entry.numel,
+    words.add(entry.src, slots ? list.updates.parameters[i].weight : entry.dst, entry.numel,
               kind_of(list, i));
   }
   words.all.insert(words.all.end(), starts.begin(), starts.end());
   bool counts = false;
   for (size_t i = 0; i < slots; ++i) {
-    const Slot& slot = list.updates.slots[i];
-    words.add(slot.first, slot.second, slot.largest, slot.master, slot.steps, slot.group);
-    counts |= slot.steps != nullptr;
+    const Parameter& own = list.updates.parameters[i];
+    words.add(own.extra, own.slots[0], own.slots[1], own.slots[2], own.scales, own.steps, own.group,
+              own.place, list.entries[i].dst);
+    counts |= own.steps != nullptr;
   }
-  for (const Group& group : list.updates.groups) {
-    words.add(group.lr, group.beta1, group.beta2, group.eps, group.weight_decay, group.maximize,
-              group.decoupled, group.nesterov);
+  for (const Options& options : list.updates.groups) {
+    words.add(options.lr, options.weight_decay, options.maximize, options.slots,
+              options.first_pair);
+    for (double number : options.own) words.add(number);
   }
   const py::bytes bytes(reinterpret_cast<const char*>(words.all.data()),
                         words.all.size() * sizeof(int64_t));
@@ -234,15 +237,16 @@ void TensorList::add(py::handle source, const Entry& entry) {
 
 bool TensorList::overlaps() const {
   std::vector<Span> spans;
-  spans.reserve(entries.size());
-  for (size_t i = 0; i < entries.size(); ++i) {
-    const Entry& entry = entries[i];
-    const bool steps = !updates.slots.empty();
-    const auto begin = reinterpret_cast<uintptr_t>(steps ? updates.slots[i].weight : entry.dst);
-    const DType dtype = steps                    ? updates.slots[i].dtype
-                        : entry.dst == entry.src ? entry.src_dtype
-                                                 : entry.dst_dtype;
-    if (entry.numel) spans.emplace_back(begin, begin + entry.numel * item_size(dtype));
+  spans.reserve(entries.size() + updates.parameters.size());
+  const auto add_span = [&](const void* data, int64_t numel, DType dtype) {
+    const auto begin = reinterpret_cast<uintptr_t>(data);
+    if (data && numel) spans.emplace_back(begin, begin + numel * item_size(dtype));
+  };
+  for (size_t i = 0; i < updates.parameters.size(); ++i) {
+    add_span(updates.parameters[i].weight, entries[i].numel, updates.parameters[i].dtype);
+  }
+  for (const Entry& entry : entries) {
+    add_span(entry.dst, entry.numel, entry.dst == entry.src ? entry.src_dtype : entry.dst_dtype);
   }
   return any_overlap(std::move(spans));
 }

@@ -19,14 +19,18 @@ struct Usage {
 
 inline bool is_kernel_order(double order) { return order == 2 || order == 1 || order == kInfinity; }
 
+// Tensors that kernels point into.
+using Kept = std::vector<py::object>;
+
 // Plain dense floating-point tensors on one device. It keeps them alive, and is good for one call:
 // the pointers are read when it is made.
 struct TensorList {
   DLDevice device{kDLCPU, 0};
   std::vector<Entry> entries;
-  // With these the entries are gradients, and the destinations are their weights.
+  // With these the entries are gradients, and the destinations are their weights, and those of
+  // the gradients that get unscaled.
   Updates updates;
-  py::list kept;  // What `updates` points into.
+  Kept kept;  // What `updates` points into.
   // Each entry's index among the gathered tensors.
   std::vector<size_t> positions;
   py::list sources;

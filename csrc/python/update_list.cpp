@@ -1,5 +1,5 @@
-// From an optimizer's groups and state to a TensorList of gradients with their slots. Nothing is
-// kept between steps: gradients move at each one, and users replace state tensors and `.data`.
+// From an optimizer's groups and state to a TensorList of gradients with their parameters. No
+// pointer is kept between steps: gradients move at each one, and users replace state and `.data`.
 #include <pybind11/stl.h>
 
 #include "python/inspector.h"
@@ -8,28 +8,60 @@
 namespace fastclip {
 namespace {
 
-// Python's Method, in fastclip/_rules/method.py.
-struct Rule {
-  bool adam, master_weights, has_kernels;
+py::handle field(py::handle tuple, int index) {
+  if (!PyTuple_Check(tuple.ptr()) || PyTuple_GET_SIZE(tuple.ptr()) <= index) {
+    throw py::type_error("expected one of the tuples of fastclip._rules");
+  }
+  return PyTuple_GET_ITEM(tuple.ptr(), index);
+}
 
-  static Rule of(py::handle tuple) {
-    const auto fields = py::reinterpret_borrow<py::sequence>(tuple);
-    const auto name = py::sequence(fields[0])[0].cast<std::string>();
-    const bool master_weights = py::sequence(fields[1])[0].ptr() == Py_True;
-    return {name == "adam", master_weights, name == "adam" || name == "sgd"};
+// Python's Rule, in fastclip/_rules/rule.py.
+struct Declaration {
+  struct Slot {
+    py::handle key, needs;
+    bool squares;
+  };
+
+  py::handle rule;  // It is never released, and owns the keys.
+  py::handle options;
+  Slot slots[kMaxSlots];
+  int code, slot_count;
+  bool needs_step;
+
+  static const Declaration& of(py::handle rule) {
+    static Declaration known[Rules::kCount];
+    for (const Declaration& each : known) {
+      if (each.rule.is(rule)) return each;
+    }
+    const auto name = field(rule, 0).cast<std::string>();
+    const int code = std::find(Rules::kNames, std::end(Rules::kNames), name) - Rules::kNames;
+    const int count = py::len(field(rule, 2));
+    if (code == Rules::kCount || count > kMaxSlots) throw py::value_error("no kernel for " + name);
+    Declaration read{rule, field(rule, 1), {}, code, count, field(rule, 3).ptr() == Py_True};
+    for (int i = 0; i < count; ++i) {
+      const py::handle slot = field(field(rule, 2), i);
+      read.slots[i] = {field(slot, 0), field(slot, 2), field(slot, 1).ptr() == Py_True};
+    }
+    rule.inc_ref();
+    return known[code] = read;
+  }
+};
+
+// Python's Storage, in fastclip/_rules/storage.py.
+struct Storage {
+  bool master_weights;
+
+  static Storage of(py::handle tuple) { return {field(tuple, 0).ptr() == Py_True}; }
+
+  Form form_of(const Run& weight, const Options&) const {
+    return master_weights && item_size(weight.dtype) == 2 ? Form::master : Form::plain;
   }
 };
 
 struct Keys {
-  py::handle params = interned("params"), lr = interned("lr"), betas = interned("betas"),
-             eps = interned("eps"), weight_decay = interned("weight_decay"),
-             amsgrad = interned("amsgrad"), maximize = interned("maximize"),
-             decoupled = interned("decoupled_weight_decay"), momentum = interned("momentum"),
-             dampening = interned("dampening"), nesterov = interned("nesterov"),
-             step = interned("step"), exp_avg = interned("exp_avg"),
-             exp_avg_sq = interned("exp_avg_sq"), max_exp_avg_sq = interned("max_exp_avg_sq"),
-             momentum_buffer = interned("momentum_buffer"),
-             master_weight = interned("master_weight");
+  py::handle params = interned("params"), step = interned("step"),
+             master_weight = interned("master_weight"), remainder = interned("weight_remainder"),
+             scales = interned("block_scales");
 };
 
 const Keys& keys() {
@@ -37,110 +69,157 @@ const Keys& keys() {
   return all;
 }
 
-// None if `key` is missing, or if `dict` is not one.
-py::object item(py::handle dict, py::handle key) {
-  if (!dict || !PyDict_Check(dict.ptr())) return py::none();
+// A borrowed reference. None if `key` is missing, or if `dict` is not a dictionary.
+py::handle item(py::handle dict, py::handle key) {
+  if (!PyDict_Check(dict.ptr())) return Py_None;
   PyObject* value = PyDict_GetItemWithError(dict.ptr(), key.ptr());
   if (!value && PyErr_Occurred()) throw py::error_already_set();
-  return py::reinterpret_borrow<py::object>(value ? value : Py_None);
+  return value ? value : Py_None;
 }
+
+py::object owned(py::handle object) { return py::reinterpret_borrow<py::object>(object); }
+
+// Python's Row, in fastclip/_rules/method.py.
+struct Row {
+  py::handle group, weight, grad, state;
+  uint32_t place;
+  int64_t offset;
+};
 
 class Builder {
  public:
-  Builder(Rule rule, size_t room) : rule_(rule), room_(room) {}
+  Builder(py::handle method, size_t room, bool unscales)
+      : rule_(Declaration::of(field(method, 0))),
+        storage_(Storage::of(field(method, 1))),
+        room_(room),
+        unscales_(unscales) {}
 
   std::vector<TensorList> lists;
 
   // The list that took the parameter, or null if the kernels cannot.
-  TensorList* add(py::handle group, py::handle weight, py::handle grad, py::handle state) {
-    const auto w = signed_.run_of(weight), g = signed_.run_of(grad);
-    if (!rule_.has_kernels || !w || !g || !alike(*w, *g)) return nullptr;
-    const bool master = rule_.master_weights && item_size(w->dtype) == 2;
-    const DType wide = master ? DType::float32 : w->dtype;
-    if (g->dtype != w->dtype && g->dtype != wide) return nullptr;
-    if (!group.is(group_) && !read(group)) return nullptr;
+  TensorList* add(const Row& row) {
+    const auto w = inspector_.run_of(row.weight), g = inspector_.run_of(row.grad);
+    if (!w || !g || !alike(w->view, g->view)) return nullptr;
+    if ((!row.group.is(group_) || row.offset != offset_) && !read(row)) return nullptr;
+    const Form form = storage_.form_of(*w, options_);
+    if (g->dtype != w->dtype && (form == Form::plain || g->dtype != DType::float32)) return nullptr;
 
     TensorList& list = list_on(w->view.device, lists, room_);
-    bool fits = true;
-    const auto tensor = [&](py::handle key, bool needed) -> void* {
-      if (!needed) return nullptr;
-      const py::object value = item(state, key);
-      const auto run = plain_.run_of(value);
-      const bool counts = key.is(keys().step);
-      fits &= run &&
-              (counts ? run->numel == 1 && same_device(run->view.device, list.device)
-                      : alike(*w, *run)) &&
-              run->dtype == (counts ? DType::float32 : wide);
-      if (!fits) return nullptr;
-      list.kept.append(value);
-      return run->view.data;
-    };
-    const bool adam = rule_.adam, momentum = adam || options_.beta1 != 0;
-    Slot slot{w->view.data,
-              tensor(adam ? keys().exp_avg : keys().momentum_buffer, momentum),
-              tensor(keys().exp_avg_sq, adam),
-              tensor(keys().max_exp_avg_sq, amsgrad_),
-              static_cast<float*>(tensor(keys().master_weight, master)),
-              static_cast<float*>(tensor(keys().step, adam || !item(state, keys().step).is_none())),
-              w->dtype,
-              0};
-    if (!fits) return nullptr;
+    if (list.updates.parameters.empty()) {
+      list.updates.parameters.reserve(room_), list.updates.rule = rule_.code;
+      list.kept.reserve(room_ * (rule_.slot_count + 1));
+    }
+    Parameter own{w->view.data, nullptr, {}, nullptr, nullptr, w->dtype, form, 0, row.place};
+    if (!find_state(row.state, *w, own, list)) return nullptr;
 
-    list.add(grad, {g->view.data, nullptr, g->numel, g->dtype, std::max(g->dtype, DType::float32)});
-    list.destinations.append(weight);
+    // float16 has no room for small gradients without their scale.
+    const bool unscales = unscales_ && g->dtype != DType::float16;
+    list.add(row.grad, {g->view.data, unscales ? g->view.data : nullptr, g->numel, g->dtype,
+                        std::max(g->dtype, DType::float32)});
+    list.destinations.append(row.weight);
+    if (unscales) list.destinations.append(row.grad);
     Updates& updates = list.updates;
     if (&list != last_list_ || updates.groups.empty()) {
       const bool on_gpu = list.device.device_type != kDLCPU;
-      options_.lr = scalar_of(item(group, keys().lr), on_gpu ? &list : nullptr, list.kept);
+      const py::object lr = owned(item(row.group, field(rule_.options, 0)));
+      options_.lr = scalar_of(lr, on_gpu ? &list : nullptr, list.kept);
       updates.groups.push_back(options_);
-      updates.slots.reserve(room_);
       last_list_ = &list;
     }
-    slot.group = static_cast<uint32_t>(updates.groups.size() - 1);
-    updates.slots.push_back(slot);
+    own.group = static_cast<uint32_t>(updates.groups.size() - 1);
+    updates.parameters.push_back(own);
     return &list;
   }
 
  private:
-  static bool alike(const Run& a, const Run& b) {
-    return same_device(a.view.device, b.view.device) && same_layout(a.view, b.view);
+  static bool alike(const DLTensor& a, const DLTensor& b) {
+    return same_device(a.device, b.device) && same_layout(a, b);
+  }
+
+  // False unless all that the form needs is there, in its dtype and laid out as the weight is.
+  bool find_state(py::handle state, const Run& weight, Parameter& own, TensorList& list) const {
+    constexpr DLDataType kFloat{kDLFloat, 32, 1}, kSigned{kDLInt, 8, 1}, kUnsigned{kDLUInt, 8, 1};
+    constexpr int64_t kLikeTheWeight = -1;
+    bool fits = true;
+    const auto data = [&](py::handle value, DLDataType dtype, int64_t numel) -> void* {
+      const auto view = fits ? Inspector::exported(value) : std::nullopt;
+      fits = view && view->dtype.code == dtype.code && view->dtype.bits == dtype.bits &&
+             same_device(view->device, list.device) &&
+             (numel == kLikeTheWeight ? same_layout(*view, weight.view)
+                                      : view->ndim < 2 && dense_numel(*view) == numel) &&
+             is_usable(view->data, numel == kLikeTheWeight ? weight.numel : numel, dtype.bits / 8);
+      if (!fits) return nullptr;
+      list.kept.push_back(owned(value));
+      return view->data;
+    };
+
+    const bool coded = own.form == Form::coded, random = own.form >= Form::remainder;
+    const DLDataType wide = own.form == Form::plain    ? weight.view.dtype
+                            : own.form == Form::master ? kFloat
+                                                       : dlpack_dtype(DType::bfloat16);
+    for (int i = 0; i < rule_.slot_count; ++i) {
+      if (!(options_.slots >> i & 1)) continue;
+      const DLDataType dtype = !coded ? wide : rule_.slots[i].squares ? kUnsigned : kSigned;
+      own.slots[i] = data(item(state, rule_.slots[i].key), dtype, kLikeTheWeight);
+    }
+    if (own.form == Form::master) {
+      own.extra = data(item(state, keys().master_weight), kFloat, kLikeTheWeight);
+    } else if (random && item_size(own.dtype) == 2) {
+      own.extra = data(item(state, keys().remainder), kSigned, kLikeTheWeight);
+    }
+    if (coded) {
+      const int64_t count = (weight.numel + kBlock - 1) / kBlock * rule_.slot_count;
+      own.scales = static_cast<uint8_t*>(data(item(state, keys().scales), kUnsigned, count));
+    }
+    const py::handle steps = item(state, keys().step);
+    if (rule_.needs_step || random || !steps.is_none()) {
+      own.steps = static_cast<float*>(data(steps, kFloat, 1));
+    }
+    return fits;
   }
 
   // False for options that only a GPU knows, besides `lr`.
-  bool read(py::handle group) {
+  bool read(const Row& row) {
     bool known = true;
-    const auto number = [&](const py::object& value) {
+    const auto number = [&](py::handle value) -> double {
+      if (PyFloat_CheckExact(value.ptr())) return PyFloat_AS_DOUBLE(value.ptr());
+      if (value.is_none() || PyBool_Check(value.ptr())) return value.ptr() == Py_True;
       known &= !PyObject_TypeCheck(value.ptr(), torch.tensor) || value.attr("is_cpu").cast<bool>();
-      return known ? static_cast<double>(py::float_(value)) : 0;
+      return known ? static_cast<double>(py::float_(owned(value))) : 0;
     };
-    const auto flag = [&](py::handle key) {
-      return static_cast<bool>(py::bool_(item(group, key)));
+    const auto option = [&](int i) { return owned(item(row.group, field(rule_.options, i))); };
+    Options options;
+    options.weight_decay = number(option(1)), options.maximize = number(option(2)) != 0;
+    options.first_pair = static_cast<uint32_t>(row.offset / 2);
+    int count = 0;
+    const auto put = [&](py::handle value) {
+      if (count == kMaxOwnOptions) throw py::value_error("a group has too many numbers");
+      options.own[count++] = number(value);
     };
-    Group options;
-    options.adam = rule_.adam, options.maximize = flag(keys().maximize);
-    options.weight_decay = number(item(group, keys().weight_decay));
-    if (rule_.adam) {
-      const py::sequence betas = item(group, keys().betas);
-      options.beta1 = number(betas[0]), options.beta2 = number(betas[1]);
-      options.eps = number(item(group, keys().eps));
-      options.decoupled = flag(keys().decoupled);
-    } else {
-      options.beta1 = number(item(group, keys().momentum));
-      options.beta2 = number(item(group, keys().dampening));
-      options.nesterov = flag(keys().nesterov);
+    for (int i = 3; i < PyTuple_GET_SIZE(rule_.options.ptr()); ++i) {
+      const py::object value = option(i);
+      const bool single =
+          PyFloat_Check(value.ptr()) || !PySequence_Check(value.ptr()) || py::len_hint(value) != 2;
+      if (single) put(value);
+      for (int j = 0; j < 2 && !single; ++j) put(checked(PySequence_GetItem(value.ptr(), j)));
+    }
+    for (int i = 0; i < rule_.slot_count; ++i) {
+      const py::handle needs = rule_.slots[i].needs;
+      options.slots |= (needs.is_none() || number(item(row.group, needs)) != 0) << i;
     }
     if (!known) return false;
-    options_ = options, amsgrad_ = rule_.adam && flag(keys().amsgrad);
-    group_ = group, last_list_ = nullptr;
+    options_ = options, group_ = row.group, offset_ = row.offset, last_list_ = nullptr;
     return true;
   }
 
-  Rule rule_;
+  const Declaration rule_;
+  Storage storage_;
   size_t room_;
-  Inspector signed_{{/*complex=*/false, /*signs=*/true}}, plain_{{}};
+  bool unscales_;
+  Inspector inspector_{{/*complex=*/false, /*signs=*/true}};
   py::handle group_;
-  Group options_;
-  bool amsgrad_ = false;
+  int64_t offset_ = 0;
+  Options options_;
   const TensorList* last_list_ = nullptr;  // The one whose last group is `group_`.
 };
 
@@ -152,11 +231,8 @@ class States {
 
   py::object of(py::handle parameter) {
     PyObject *key, *value;
-    Py_ssize_t next = position_;
-    if (!PyDict_Next(dict_.ptr(), &next, &key, &value)) return item(dict_, parameter);
-    position_ = next;
-    return key == parameter.ptr() ? py::reinterpret_borrow<py::object>(value)
-                                  : item(dict_, parameter);
+    const bool found = PyDict_Next(dict_.ptr(), &position_, &key, &value) && key == parameter.ptr();
+    return owned(found ? value : item(dict_, parameter));
   }
 
  private:
@@ -165,22 +241,24 @@ class States {
 };
 
 // The whole step as one list, if the kernels of one device take it all as it stands; else None.
-py::object direct_updates(py::handle groups, py::handle state, Rule rule) {
+py::object direct_updates(py::handle groups, py::handle state, py::handle method, bool unscales) {
   if (!PyList_Check(groups.ptr()) || !PyDict_Check(state.ptr()) || !kernels_allowed()) {
     return py::none();
   }
-  Builder builder(rule, PyDict_GET_SIZE(state.ptr()));
+  Builder builder(method, PyDict_GET_SIZE(state.ptr()), unscales);
   States states(state);
+  uint32_t place = 0;
   for (Py_ssize_t i = 0; i < PyList_GET_SIZE(groups.ptr()); ++i) {
-    const auto group = py::reinterpret_borrow<py::object>(PyList_GET_ITEM(groups.ptr(), i));
-    const py::object parameters = item(group, keys().params);
+    const py::object group = owned(PyList_GET_ITEM(groups.ptr(), i));
+    const py::object parameters = owned(item(group, keys().params));
     if (!PyList_Check(parameters.ptr())) return py::none();
-    for (Py_ssize_t j = 0; j < PyList_GET_SIZE(parameters.ptr()); ++j) {
-      const auto weight = py::reinterpret_borrow<py::object>(PyList_GET_ITEM(parameters.ptr(), j));
+    for (Py_ssize_t j = 0; j < PyList_GET_SIZE(parameters.ptr()); ++j, ++place) {
+      const py::object weight = owned(PyList_GET_ITEM(parameters.ptr(), j));
       if (!is_plain(weight)) return py::none();
       const py::object grad = get(torch.grad, weight);
-      if (!grad.is_none() && !builder.add(group, weight, grad, states.of(weight)))
+      if (!grad.is_none() && !builder.add({group, weight, grad, states.of(weight), place, 0})) {
         return py::none();
+      }
     }
   }
   if (builder.lists.size() != 1 || builder.lists[0].overlaps()) return py::none();
@@ -188,13 +266,19 @@ py::object direct_updates(py::handle groups, py::handle state, Rule rule) {
 }
 
 // `rows` has Python's Rows. Returns (one TensorList a device, the rows that no kernel takes).
-py::tuple split_updates(const py::list& rows, py::handle rule) {
+py::tuple split_updates(const py::list& rows, py::handle method) {
   const bool allowed = kernels_allowed();
-  Builder builder(Rule::of(rule), rows.size());
+  Builder builder(method, rows.size(), /*unscales=*/false);
   py::list rest;
   for (size_t i = 0; i < rows.size(); ++i) {
-    const py::tuple row = rows[i];
-    TensorList* list = allowed ? builder.add(row[0], row[1], row[2], row[3]) : nullptr;
+    const py::object tuple = rows[i];
+    const Row row{field(tuple, 0),
+                  field(tuple, 1),
+                  field(tuple, 2),
+                  field(tuple, 3),
+                  field(tuple, 4).cast<uint32_t>(),
+                  field(tuple, 5).cast<int64_t>()};
+    TensorList* list = allowed ? builder.add(row) : nullptr;
     list ? list->positions.push_back(i) : rest.append(i);
   }
   py::list lists;
@@ -208,8 +292,7 @@ py::tuple split_updates(const py::list& rows, py::handle rule) {
 
 void bind_update_list(py::module_& m) {
   def_fast<4>(m, "direct_updates", [](PyObject* const* args) {
-    if (args[3] == Py_True) return py::object(py::none());
-    return direct_updates(args[0], args[1], Rule::of(args[2]));
+    return direct_updates(args[0], args[1], args[2], args[3] == Py_True);
   });
   m.def("split_updates", &split_updates);
 }

@@ -26,7 +26,7 @@ class Choice(NamedTuple):
 _choices: dict[torch.device, Choice] = {}
 _failures: dict[tuple[str, torch.device], dict[Kinds, str | None]] = {}
 """The outcome of each self-check so far. One failure ends a back end's work on that device."""
-_settled: dict[tuple[int, str | None, int], Kernels] = {}
+_settled: dict[tuple[int, str | None, object], Kernels] = {}
 """The answers of `choose` that need no more checks, by GPU, forced back end and kinds."""
 
 
@@ -51,7 +51,7 @@ def is_capturing(device: torch.device) -> bool:
 
 def _scope(name: str, tensors: C.TensorList) -> Kinds:
     """Triton compiles for each mix of dtypes, so it is checked on each. CUDA's kernels take all."""
-    return Kinds.of(tensors.kinds) if name == "triton" else all_like(tensors.kinds)
+    return Kinds.of(*tensors.kinds) if name == "triton" else all_like(*tensors.kinds)
 
 
 def _is_checked(name: str, tensors: C.TensorList, device: torch.device) -> bool:

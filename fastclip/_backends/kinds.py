@@ -1,38 +1,43 @@
-"""The mix of dtypes in a list, which is all that Triton compiles a kernel for."""
+"""The rule and the mix of dtypes and forms in a list: all that Triton compiles a kernel for."""
 
 from functools import cache
 from typing import NamedTuple
 
-MASTER = 16
-SGD, ADAM = 1 << 32, 1 << 33
+# What each form of csrc/storage.h adds to a code.
+MASTER, REMAINDER, CODED = 16, 32, 48
 
 
 class Kinds(NamedTuple):
     codes: tuple[int, ...]
-    """4 * a source's dtype + its destination's or weight's, plus `MASTER` with a master weight."""
+    """4 * a source's dtype + its destination's or weight's, plus the weight's form."""
     sources: tuple[int, ...]
-    steps: bool
-    """Whether it is an optimizer's list."""
-    adam: bool
+    rule: int | None
+    """Its position in `fastclip._rules.ALL_RULES`, if it is an optimizer's list."""
 
     @staticmethod
     @cache
-    def of(bits: int) -> "Kinds":
-        """From `TensorList.kinds`: a bit for each code, and `SGD` or `ADAM`."""
-        codes = tuple(code for code in range(2 * MASTER) if bits >> code & 1)
-        sources = tuple(sorted({code // 4 % 4 for code in codes}))
-        return Kinds(codes, sources, bits >= SGD, bits >= ADAM)
+    def of(bits: int, rule: int | None = None) -> "Kinds":
+        """From `TensorList.kinds`, which has a bit for each code."""
+        codes = tuple(code for code in range(64) if bits >> code & 1)
+        return Kinds(codes, tuple(sorted({code // 4 % 4 for code in codes})), rule)
+
+
+def _bits(form: int, *codes: int) -> int:
+    return sum(1 << form + code for code in codes)
 
 
 # In place, and copies between float32 and 16 bits.
-EVERY_CLIP = Kinds.of(sum(1 << code for code in (0, 5, 10, 15, 2, 6, 8, 9)))
-_PLAIN_STEPS = sum(1 << code for code in (0, 5, 10, 15))
-_MASTER_STEPS = sum(1 << code for code in (10, 15, *(MASTER + each for each in (0, 5, 8, 9))))
+EVERY_CLIP = Kinds.of(_bits(0, 0, 5, 10, 15, 2, 6, 8, 9))
+_WIDE, _HALVES = _bits(0, 10, 15), (0, 5, 8, 9)
+# What one storage makes of all dtypes: as torch, and with master weights.
+STORAGES = (
+    _WIDE | _bits(0, 0, 5),
+    _WIDE | _bits(MASTER, *_HALVES),
+)
 
 
-def all_like(bits: int) -> Kinds:
+def all_like(bits: int, rule: int | None) -> Kinds:
     """Every kind that one list could have together with these."""
-    if bits < SGD:
+    if rule is None:
         return EVERY_CLIP
-    has_masters = bits % SGD >> MASTER
-    return Kinds.of(bits & (SGD | ADAM) | (_MASTER_STEPS if has_masters else _PLAIN_STEPS))
+    return Kinds.of(next(each for each in STORAGES if each & bits == bits), rule)

@@ -86,7 +86,7 @@ def real_pairs(tensor: Tensor) -> Tensor:
 
 
 def densified(tensor: Tensor) -> Tensor:
-    """``to_dense()``, which reads beyond one-element values whose strides are not the usual."""
+    """``to_dense()``, which reads beyond the values of a single entry if their strides are odd."""
     if tensor.layout != torch.sparse_coo or tensor.sparse_dim() == 0:
         return tensor.to_dense()
     tensor = tensor.coalesce()

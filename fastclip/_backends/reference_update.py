@@ -45,6 +45,7 @@ def _pace(row: Row, method: Method, sizes: list[int] | None) -> dict[str, Any]:
         return torch.cat([x.expand(n) for x, n in zip(number.unbind(), sizes, strict=True)])
 
     options = {key: option(row.group[key]) for key in method.rule.options}
+    options["roughness"] = torch.finfo(dtype).eps / 2
     steps = row.state["step"].to(widest(device)) if "step" in row.state else None
     return {key: narrowed(x) for key, x in (options | method.rule.pace(options, steps)).items()}
 
@@ -94,9 +95,12 @@ def pieces(row: Row, method: Method, limit: int) -> Iterator[Row]:
     order = _memory_order(row.weight)
     weight, grad = row.weight.permute(order), row.grad.permute(order)
     shaped = {key: row.state[key].permute(order) for key in method.shaped(row)}
+    offset = row.offset
     for cut in _cuts(weight.shape, limit):
         state = row.state | {key: each[cut] for key, each in shaped.items()}
-        yield row._replace(weight=weight[cut], grad=grad[cut], state=state)
+        piece = row._replace(weight=weight[cut], grad=grad[cut], state=state, offset=offset)
+        offset += piece.weight.numel()
+        yield piece
 
 
 def _step_alone(row: Row, method: Method, scaling: Scaling) -> None:
@@ -197,6 +201,8 @@ def _count(steps: list[Tensor], found_inf: Tensor | None) -> None:
 
 @torch.no_grad()
 def update_in_torch(rows: list[Row], method: Method, request: Request) -> None:
+    if not rows:
+        return
     scaling = Scaling.of(request)
     shared = overlapping([row.weight for row in rows])
     joined: dict[object, list[list[Row]]] = {}

@@ -25,7 +25,7 @@ from fastclip._backends.ranks import join_in_torch
 from fastclip._backends.triton import TritonBatch
 from fastclip._native import C
 from fastclip._policy.thresholds import History, Percentile, ZScore
-from fastclip._rules import ALL_RULES, MASTER, Method, Row, Storage
+from fastclip._rules import ALL_RULES, MASTER, Method, Rule, Storage
 
 Kernels = Callable[[C.TensorList], Batch]
 Results = Iterator[tuple[str, Tensor]]
@@ -35,8 +35,24 @@ _LONG = [4099, 8210]
 # More tensors than CUDA's small tables hold: its large ones have kernels of their own.
 _MANY = 130
 
-_SGD = {"momentum": 0.5, "dampening": 0.25, "nesterov": False, "lr": 0.25}
-_ADAM = {"betas": (0.5, 0.75), "eps": 0.5, "amsgrad": True, "lr": 4.0}
+# Options under which every slot is in use, and a step is long enough to show in 16 bits. The
+# rate is negative so that a step adds to the weights, which are positive.
+_OPTIONS: dict[str, Any] = {
+    "lr": -4.0,
+    "weight_decay": 0.0625,
+    "maximize": False,
+    "eps": 0.5,
+    "momentum": 0.015625,
+    "dampening": 0.25,
+    "nesterov": False,
+    "betas": (0.5, 0.75),
+    "amsgrad": True,
+    "decoupled_weight_decay": False,
+    "alpha": 2**-7,
+    "centered": True,
+    "lr_decay": 0.015625,
+    "initial_accumulator_value": 0.0,
+}
 
 
 class _Sample:
@@ -48,7 +64,8 @@ class _Sample:
         sizes = dict.fromkeys(kinds.codes, _LONG)
         if many:
             sizes[kinds.codes[-1]] = _LONG + [1] * _MANY
-        tensors = self._steps(sizes, kinds.adam) if kinds.steps else self._clips(sizes)
+        rule = kinds.rule
+        tensors = self._clips(sizes) if rule is None else self._steps(sizes, ALL_RULES[rule])
         self.batch = kernels(tensors)
         if isinstance(self.batch, TritonBatch):
             self.batch.by_value = many
@@ -72,24 +89,26 @@ class _Sample:
         (tensors,), _ = C.split(sources, outs, Usage())
         return tensors
 
-    def _steps(self, sizes: dict[int, list[int]], adam: bool) -> C.TensorList:
-        group: dict[str, Any] = {"weight_decay": 0.0625, **(_ADAM if adam else _SGD)}
-        # An optimizer has master weights for all of its 16-bit parameters, or for none.
-        rule = Method(ALL_RULES[adam], Storage(max(sizes) >= codes.MASTER))
-        rows = []
+    def _steps(self, sizes: dict[int, list[int]], rule: Rule) -> C.TensorList:
+        method = Method(rule, Storage(master_weights=max(sizes) >= codes.MASTER))
+        parameters, states = [], {}
         for code, each in sizes.items():
-            grads = self._views("gradients", code, DTYPES[code // 4 % 4], each)
             weights = self._views("weights", code, DTYPES[code % 4], each)
-            keys, dtype = rule.rule.moments(group), weights[0].dtype
-            if rule.has_master(weights[0]):
+            grads = self._views("gradients", code, DTYPES[code // 4 % 4], each)
+            keys, dtype = rule.moments(_OPTIONS), weights[0].dtype
+            if method.has_master(weights[0]):
                 keys, dtype = [*keys, MASTER], torch.float32
             state = {key: self._views(key, code, dtype, each) for key in keys}
             for master, weight in zip(state.get(MASTER, ()), weights[:1], strict=False):
                 master.copy_(weight).add_(2**-8)  # Unlike the others, it rounds to its weight.
             state["step"] = self._views("step", code, torch.float32, [1] * len(each))
             for i, (weight, grad) in enumerate(zip(weights, grads, strict=True)):
-                rows.append(Row(group, weight, grad, {key: state[key][i] for key in state}))
-        (tensors,), _ = C.split_updates(rows, rule)
+                weight.grad_dtype, weight.grad = None, grad
+                states[weight] = {key: state[key][i] for key in state}
+            parameters += weights
+        group = _OPTIONS | {"params": parameters}
+        tensors = C.direct_updates([group], states, method, True)
+        assert tensors is not None
         return tensors
 
     def contents(self, call: str) -> Results:
@@ -119,7 +138,7 @@ def _results(kernels: Kernels, device: torch.device, kinds: Kinds, many: bool) -
         yield f"norms of order {order:g}", sample.batch.reduce(request._replace(order=order))
     if not many:
         yield from _decisions(sample.batch, device)
-    if not kinds.steps:
+    if kinds.rule is None:
         yield "statistics", sample.batch.stats()
         yield "norm from clip", sample.batch.clip(2.0, 1000.0)
         yield from sample.contents("clip")

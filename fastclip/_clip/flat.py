@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from fastclip._arguments import is_dtensor, warn_if_used_up
-from fastclip._backends.memory import check_readable
+from fastclip._backends.memory import check_readable, densified
 
 
 def refuse_dtensor(tensor: Tensor, name: str) -> None:
@@ -62,7 +62,7 @@ def flat_grads(parameters: Tensor | Iterable[Tensor]) -> Tensor:
         return torch.zeros(0)
     device = trainable[0].device
     pieces = [
-        p.new_zeros(()).expand(p.shape) if p.grad is None else p.grad.to_dense() for p in trainable
+        p.new_zeros(()).expand(p.shape) if p.grad is None else densified(p.grad) for p in trainable
     ]
     return torch.cat([piece.reshape(-1).to(device) for piece in pieces])
 
@@ -91,7 +91,7 @@ def set_grads_from_flat(parameters: Tensor | Iterable[Tensor], flat: Tensor) -> 
             f"trainable parameters, but has shape {tuple(flat.shape)}"
         )
     # Staged first, so that a failed conversion writes nothing and flat may alias the gradients.
-    pieces = flat.to_dense().split(sizes)
+    pieces = densified(flat).split(sizes)
     staged = [new_grad(p, piece) for p, piece in zip(trainable, pieces, strict=True)]
     for parameter, grad in zip(trainable, staged, strict=True):
         if parameter.grad is not None and parameter.grad.layout == torch.strided:

@@ -18,6 +18,8 @@ class Row(NamedTuple):
     state: dict[str, Any]
     place: int = 0
     """The parameter's index among all of the optimizer's, with a gradient or without."""
+    offset: int = 0
+    """How many elements come before these, if they are a piece of the parameter."""
 
 
 class Method(NamedTuple):

@@ -15,7 +15,7 @@ def _advance(weight: Tensor, grad: Tensor, slots: dict[str, Tensor], pace: Pace)
     square = slots["square_avg"] = slots["square_avg"] * pace["alpha"] + grad * pace["take"] * grad
     if pace["centered"]:
         mean = slots["grad_avg"] = slots["grad_avg"] * pace["alpha"] + grad * pace["take"]
-        square = square - mean * mean
+        square = torch.maximum(square - mean * mean, square * pace["roughness"])
     direction = grad / (square.sqrt() + pace["eps"])
     if "momentum_buffer" in slots:
         direction = slots["momentum_buffer"] * pace["momentum"] + direction

@@ -7,7 +7,8 @@ from torch import Tensor
 
 Number = float | Tensor
 Pace = dict[str, Any]
-"""A group's options, and the numbers that follow from them and from the count of steps."""
+"""A group's options, and the numbers that follow from them and from the count of steps.
+Under "roughness" is the share of the slots below which their difference is only rounding."""
 
 COMMON_OPTIONS = ("lr", "weight_decay", "maximize")
 

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from fastclip._arguments import as_count
+from fastclip._backends.memory import densified
 from fastclip.natural._preconditioner import Preconditioner
 from fastclip.per_sample._jacobian import Jacobian
 from fastclip.per_sample._matrix.matrix import Matrix
@@ -199,4 +200,4 @@ def _hessian_product(
             f"the KL divergence goes through an operation with no second derivative ({error}); "
             f"{advice} a Jacobian to update instead"
         ) from error
-    return torch.cat([row.to_dense().reshape(-1).to(vector) for row in rows])
+    return torch.cat([densified(row).reshape(-1).to(vector) for row in rows])

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from fastclip._backends.batch import widest
+from fastclip._backends.memory import densified
 from fastclip._clip.flat import new_grad
 from fastclip._migrations import jacobian_state
 from fastclip._torch import in_compiled_code
@@ -251,7 +252,7 @@ def _accumulate(grads: list[tuple[Tensor, Tensor]]) -> None:
         elif parameter.grad.layout == torch.strided or grad.is_sparse:
             parameter.grad.add_(grad)
         else:
-            parameter.grad = grad.add_(parameter.grad.to_dense())
+            parameter.grad = grad.add_(densified(parameter.grad))
 
 
 def _comparable(first: Jacobian, other: object, name: str) -> Matrix:
@@ -339,7 +340,7 @@ def from_dense(gradients: Tensor | Mapping[str, Tensor]) -> Matrix:
         )
     samples, device = counts.pop(), tensors[0].device
     dtype = torch.float64 if any(t.dtype == torch.float64 for t in tensors) else torch.float32
-    flat = [t.detach().to_dense().reshape(samples, t.shape[1:].numel()).to(device) for t in tensors]
+    flat = [densified(t.detach()).reshape(samples, t.shape[1:].numel()).to(device) for t in tensors]
     blocks = [Stored(values, "stored") for values in flat]
     sizes = [values.shape[1] for values in flat]
     return Matrix(samples, samples, list(gradients), sizes, blocks, dtype, device)

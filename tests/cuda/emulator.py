@@ -74,7 +74,7 @@ def build(sanitize=False, plant=None):
         "runtime.o", shim, FLAGS, lambda out: _compile("-O2", "-c", SHIM / "runtime.cpp", "-o", out)
     )
     flags = ["-O0" if plant else "-O1", *(SANITIZERS if sanitize else ())]
-    shipped = [*SOURCES.glob("*.h"), *(SOURCES / "cuda").iterdir()]
+    shipped = [*SOURCES.glob("*.h"), *SOURCES.glob("rules/*"), *(SOURCES / "cuda").iterdir()]
 
     def make(out):
         sources = SOURCES

@@ -50,15 +50,24 @@ def test_the_transform_moves_16_bytes_on_its_wider_side(compiled):
 
 
 def test_the_update_moves_16_bytes_of_each_wider_tensor(compiled):
-    """Of eight mixes of dtypes, four have master weights, and two of those a float32 gradient."""
-    moments = {"Lb0": 1, "Lb1": 3}
+    """The narrower ones go by 8 bytes, in step with those. A float32 weight beside 8-bit slots
+    takes two accesses."""
+    plain, master, remainder, coded = 4, 4, 2, 2  # Mixes of dtypes; besides, one coded float32.
+    wide_grads = 2
+    slots_of = {"Sgd": 1, "Adam": 3, "RmsProp": 3, "Adagrad": 1}
     for name, ptx in compiled[0].items():
         if "update_kernel" in name:
-            state = 8 * moments[re.search("update_kernelI(Lb.)", name)[1]] + 4
-            assert accesses(ptx, "ld", 16) == state + 4 + 6
-            assert accesses(ptx, "st", 16) == state + 4
-            assert (accesses(ptx, "ld", 8), accesses(ptx, "st", 8)) == (4 + 2, 4)
-    assert len(named(compiled[0], "update_kernel")) == 4
+            slots = slots_of[re.search(r"update_kernelINS_\d([A-Za-z]+)E", name)[1]]
+            wide_slots, weights = (
+                (plain + master + remainder) * slots,
+                plain + remainder + coded + 2,
+            )
+            assert accesses(ptx, "st", 16) == wide_slots + master + weights
+            assert accesses(ptx, "ld", 16) == wide_slots + master + 2 * weights + wide_grads
+            narrow = master + remainder + coded + (coded + 1) * slots
+            assert accesses(ptx, "st", 8) == narrow
+            assert accesses(ptx, "ld", 8) == narrow + master - wide_grads
+    assert len(named(compiled[0], "update_kernel")) == 2 * len(slots_of)
 
 
 def test_nothing_is_spilled_or_copied_to_local_memory(compiled):

@@ -191,11 +191,17 @@ def test_a_copy_is_made_even_if_nothing_is_clipped(device):
 
 
 UPDATE_CHUNK = 2048
+EVERY_SLOT = {
+    "Adam": {"amsgrad": True, "eps": 0.01},
+    "SGD": {"momentum": 0.9},
+    "RMSprop": {"momentum": 0.5, "centered": True, "eps": 0.5},
+    "Adagrad": {"eps": 0.01},
+}
 STEPS = [(dtype, dtype, False) for dtype in DTYPES]
 STEPS += [(half, grad, True) for half in HALVES for grad in (half, torch.float32)]
 
 
-@pytest.mark.parametrize("name", ["Adam", "SGD"])
+@pytest.mark.parametrize("name", EVERY_SLOT)
 @pytest.mark.parametrize(("dtype", "grad_dtype", "masters"), STEPS, ids=str)
 def test_updates_around_a_chunk_in_exact_allocations(device, dtype, grad_dtype, masters, name):
     """Each weight starts on a vector or one element past it, and ends where its memory does."""
@@ -214,9 +220,8 @@ def test_updates_around_a_chunk_in_exact_allocations(device, dtype, grad_dtype, 
         torch.nn.Parameter(torch.randn(offset + n).to(device, dtype)[offset:])
         for offset, n in itertools.product((0, 1), lengths)
     ]
-    options = {"amsgrad": True, "eps": 0.01} if name == "Adam" else {"momentum": 0.9}
     kind = getattr(fastclip.optim, name)
-    optimizer = kind(weights, 0.1, max_norm=inf, master_weights=masters, **options)
+    optimizer = kind(weights, 0.1, max_norm=inf, master_weights=masters, **EVERY_SLOT[name])
     for _ in range(2):
         for weight in weights:
             weight.grad_dtype = grad_dtype

@@ -7,15 +7,15 @@ import fastclip
 from fastclip._backends import cuda, gpu, self_check, triton
 from fastclip._backends.batch import Request, Usage
 from fastclip._backends.cpu import CpuBatch
-from fastclip._backends.kinds import ADAM, EVERY_CLIP, MASTER, SGD, Kinds, all_like
+from fastclip._backends.kinds import EVERY_CLIP, MASTER, STORAGES, Kinds, all_like
 from fastclip._native import C
-from fastclip._rules import RULES, Method, Row, Storage
+from fastclip._rules import ALL_RULES, RULES, Method, Row, Storage
 from tests.cuda import emulator
 
 pytestmark = pytest.mark.filterwarnings("error")
 
 CPU = torch.device("cpu")
-EVERY_STEP = [all_like(rule | master) for rule in (SGD, ADAM) for master in (0, 1 << MASTER)]
+EVERY_STEP = [Kinds.of(bits, rule) for rule in range(len(ALL_RULES)) for bits in STORAGES]
 
 
 class Second(CpuBatch):
@@ -65,14 +65,14 @@ def test_cuda_comes_first_and_is_checked_once(machine):
 @pytest.mark.parametrize("mode", [torch.inference_mode, lambda: torch.autocast("cpu")])
 def test_the_check_passes_in_any_mode(mode):
     with mode(), torch.device("meta"):
-        for kinds in (Kinds.of(1 << 10), Kinds.of(ADAM | 1 << MASTER)):
+        for kinds in (Kinds.of(1 << 10), Kinds.of(1 << MASTER, 1)):
             assert self_check.failure(cuda.CudaBatch, CPU, kinds) is None
 
 
 @pytest.mark.parametrize("kinds", [EVERY_CLIP, *EVERY_STEP])
 def test_the_check_passes_on_lists_of_the_very_kinds_asked_for(kinds):
     def kernels(tensors):
-        assert Kinds.of(tensors.kinds) == kinds
+        assert Kinds.of(*tensors.kinds) == kinds
         return cuda.CudaBatch(tensors)
 
     assert self_check.failure(kernels, CPU, kinds) is None
@@ -87,7 +87,7 @@ def test_an_optimizers_kernels_are_checked_when_it_first_needs_them(checks):
     assert choose() is choose(dtype=torch.float16) is cuda.CudaBatch
     assert checks == [EVERY_CLIP]
     assert choose_for_a_step() is choose_for_a_step() is cuda.CudaBatch
-    assert checks == [EVERY_CLIP, all_like(SGD)]
+    assert checks == [EVERY_CLIP, all_like(1 << 10, 0)]
 
 
 def test_triton_is_checked_on_each_mix_of_dtypes_that_it_compiles_for(checks, monkeypatch):

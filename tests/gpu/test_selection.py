@@ -7,7 +7,8 @@ import torch
 
 import fastclip
 from fastclip._backends import cuda, gpu, self_check, triton
-from fastclip._backends.kinds import ADAM, MASTER, SGD, all_like
+from fastclip._backends.kinds import EVERY_CLIP, STORAGES, Kinds
+from fastclip._rules import ALL_RULES
 from tests.commands import run
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
@@ -30,11 +31,15 @@ def chosen():
     return fastclip.info()["gpus"][f"cuda:{torch.cuda.current_device()}"]
 
 
-@pytest.mark.parametrize("bits", [0, SGD, ADAM | 1 << MASTER], ids=["clip", "sgd", "adam"])
+# Triton compiles for each, so every rule and every storage is here once.
+STEPS = [Kinds.of(STORAGES[i % len(STORAGES)], i) for i in range(len(ALL_RULES))]
+
+
+@pytest.mark.parametrize("kinds", [EVERY_CLIP, *STEPS])
 @pytest.mark.parametrize("name", ["cuda", "triton"])
-def test_the_self_check_passes(name, bits):
+def test_the_self_check_passes(name, kinds):
     needs(gpu._MODULES[name])
-    assert self_check.failure(gpu._KERNELS[name], torch.device("cuda", 0), all_like(bits)) is None
+    assert self_check.failure(gpu._KERNELS[name], torch.device("cuda", 0), kinds) is None
 
 
 def test_the_first_back_end_that_is_installed_is_chosen():

@@ -13,122 +13,208 @@ bool coin() { return rng() % 2; }
 
 struct Kind {
   DType weight, grad;
-  bool master;
+  Form form;
 };
 
-// A tensor with its state. What the rule does not use is empty, and its pointer null.
-struct Parameter {
-  Buffer grad, weight, first, second, largest, master, steps;
-  uint32_t group;
+enum RuleCode { kSgd, kAdam, kRmsProp, kAdagrad };
+constexpr int kSlotsOf[] = {1, 3, 3, 1}, kSquaresOf[] = {0, 6, 1, 1};
 
-  Parameter(Kind kind, int64_t numel, const Group& rule, bool amsgrad, uint32_t group)
-      : grad(kind.grad, numel),
+// The value that is `count` codes above zero, in a block whose top is 2^(scale - 127).
+double coded_size(int count, int scale, bool squares) {
+  const int below = (squares ? 255 : 127) - count, knee = squares ? 192 : 96;
+  const int depth = below <= knee ? 8 * below : 8 * knee + 32 * (below - knee);
+  return count ? decode(std::max(128 * scale - depth, 0), DType::bfloat16) : 0;
+}
+
+// A tensor with its state. What is not in use is empty, and its pointer null.
+struct Tensors {
+  int rule;
+  Form form;
+  uint32_t group;
+  bool unscales = coin();
+  Buffer grad, weight, master, steps;
+  std::vector<Buffer> slots;
+  std::vector<uint8_t> codes[kMaxSlots], scales;
+  std::vector<int8_t> remainders;
+
+  Tensors(Kind kind, int64_t numel, int rule, const Options& options, uint32_t group)
+      : rule(rule),
+        form(kind.form),
+        group(group),
+        grad(kind.grad, numel),
         weight(kind.weight, numel),
-        first(kind.master ? DType::float32 : kind.weight, rule.adam || rule.beta1 ? numel : 0),
-        second(first.dtype, rule.adam ? numel : 0),
-        largest(first.dtype, amsgrad ? numel : 0),
-        master(DType::float32, kind.master ? numel : 0),
-        steps(DType::float32, rule.adam || (rule.beta1 && rule.beta2)),
-        group(group) {
-    for (Buffer* squares : {&second, &largest}) {
-      for (int64_t i = 0; i < squares->numel; ++i) squares->set(i, std::abs(squares->get(i)) + 0.1);
+        master(DType::float32, form == Form::master ? numel : 0),
+        steps(DType::float32, rule != kSgd || form >= Form::remainder || coin()) {
+    const DType dtypes[] = {kind.weight, DType::float32, DType::bfloat16, DType::bfloat16};
+    for (int k = 0; k < kMaxSlots; ++k) {
+      const int64_t count = options.slots >> k & 1 ? numel : 0;
+      Buffer& slot = slots.emplace_back(dtypes[int(form)], is_coded() ? 0 : count, 0.25);
+      for (int64_t i = 0; i < slot.numel && squares(k); ++i) slot.set(i, std::abs(slot.get(i)) + 1);
+      codes[k].resize(is_coded() ? count : 0);
+      for (uint8_t& code : codes[k]) code = squares(k) ? 224 + rng() % 32 : rng() % 255 - 127;
     }
+    scales.resize(is_coded() ? (numel + kBlock - 1) / kBlock * kSlotsOf[rule] : 0);
+    for (size_t i = 0; i < scales.size(); ++i) scales[i] = squares(i % kSlotsOf[rule]) ? 129 : 126;
+    remainders.resize(form >= Form::remainder && item_size(kind.weight) == 2 ? numel : 0);
+    for (int8_t& each : remainders) each = rng();
     for (int64_t i = 0; i < master.numel; ++i) {
       if (rng() % 4) weight.set(i, master.get(i));  // The others have been overwritten.
     }
     if (steps.numel) steps.set(0, coin() ? 0 : rng() % 2000);
-    Buffer& spoilt = coin() ? grad : largest;
-    if (spoilt.numel && coin()) spoilt.set(rng() % numel, NAN);
+    Buffer& spoilt = coin() ? grad : slots[2];
+    if (spoilt.numel && !is_coded() && coin()) spoilt.set(rng() % numel, NAN);
+  }
+
+  bool is_coded() const { return form == Form::coded; }
+  bool squares(int k) const { return kSquaresOf[rule] >> k & 1; }
+  bool has(int k) const { return slots[k].numel || !codes[k].empty(); }
+  int scale(int k, int64_t i) const { return scales[i / kBlock * kSlotsOf[rule] + k]; }
+
+  double slot(int k, int64_t i) {
+    if (!has(k)) return 0;
+    if (!is_coded()) return slots[k].get(i);
+    const int code = squares(k) ? codes[k][i] : static_cast<int8_t>(codes[k][i]);
+    return std::copysign(coded_size(std::abs(code), scale(k, i), squares(k)), code);
+  }
+
+  double value(int64_t i) {
+    const double own = weight.get(i);
+    if (master.numel && stored(master.get(i), weight.dtype) == own) return master.get(i);
+    if (remainders.empty() || own != own) return own;
+    const int code = weight.at<uint16_t>(i) & 0x7fff, next = code + (remainders[i] < 0 ? -1 : 1);
+    const double gap = magnitude_of(std::max(next, 0), weight.dtype) - std::abs(own);
+    return std::copysign(std::abs(own) + gap * std::abs(remainders[i]) / 256, own);
   }
 
   Entry entry() {
-    return {grad.bytes.data(), nullptr, grad.numel, grad.dtype,
+    return {grad.bytes.data(), unscales ? grad.bytes.data() : nullptr, grad.numel, grad.dtype,
             std::max(grad.dtype, DType::float32)};
   }
-  Slot slot() {
+  Parameter parameter() {
     const auto of = [](Buffer& buffer) -> void* { return buffer.bytes.data(); };
+    const auto slot = [&](int k) { return is_coded() ? codes[k].data() : of(slots[k]); };
     return {of(weight),
-            of(first),
-            of(second),
-            of(largest),
-            static_cast<float*>(of(master)),
+            master.numel ? of(master) : remainders.data(),
+            {slot(0), slot(1), slot(2)},
+            scales.data(),
             static_cast<float*>(of(steps)),
             weight.dtype,
+            form,
+            group,
             group};
   }
 };
 
-// The arithmetic's error on numbers of order one, and then one rounding.
+// The arithmetic's error on numbers of order one.
+double slack_of(DType dtype, double expected) {
+  return (dtype == DType::float64 ? 1e-13 : 2e-6) * (1 + std::abs(expected));
+}
+
+// That, and then one rounding to the nearest.
 bool holds(Buffer& buffer, int64_t i, double expected) {
   if (!buffer.numel) return true;
-  const double slack = (buffer.dtype == DType::float64 ? 1e-13 : 2e-6) * (1 + std::abs(expected));
-  const double actual = buffer.get(i);
+  const double slack = slack_of(buffer.dtype, expected), actual = buffer.get(i);
   if (expected != expected) return actual != actual;
   return std::abs(actual - expected) <= slack ||
          (stored(expected - slack, buffer.dtype) <= actual &&
           actual <= stored(expected + slack, buffer.dtype));
 }
 
-void check_step(Parameter& before, Parameter& after, const Group& rule, Scaling scaling) {
-  const double lr = rule.lr.value, count = before.steps.numel ? before.steps.get(0) + 1 : -1;
-  const double bias1 = 1 - std::pow(rule.beta1, count), bias2 = 1 - std::pow(rule.beta2, count);
-  CHECK(after.grad.bytes == before.grad.bytes && holds(after.steps, 0, count));
+// That, and then a rounding either way, to values that are `share` of their size apart.
+bool is_beside(double actual, double expected, double share) {
+  if (expected != expected) return actual != actual;
+  return std::abs(actual - expected) <=
+         share * std::abs(expected) + slack_of(DType::float32, expected);
+}
+
+bool holds_slot(Tensors& after, int k, int64_t i, double expected) {
+  if (!after.has(k)) return true;
+  if (after.form < Form::remainder) return holds(after.slots[k], i, expected);
+  if (!after.is_coded()) return is_beside(after.slot(k, i), expected, 0x1p-7);
+  const double depth = after.scale(k, i) - 127 - std::log2(std::abs(expected));
+  const int knee = after.squares(k) ? 12 : 6;
+  if (depth > 2 * knee + 1) return std::abs(after.slot(k, i)) <= 2 * std::abs(expected);
+  return is_beside(after.slot(k, i), expected, depth < knee ? 0x1p-4 : 0x1p-2);
+}
+
+// The new weight. `s` has the slots.
+double textbook(int rule, const Options& options, double count, double w, double g, double* s) {
+  const double lr = options.lr.value, *own = options.own;
+  rule == kAdam&& own[4] ? w -= lr* options.weight_decay* w : g += options.weight_decay * w;
+  if (rule == kAdam) {
+    s[0] += (1 - own[0]) * (g - s[0]), s[1] += (1 - own[1]) * (g * g - s[1]);
+    s[2] = s[2] > s[1] || s[2] != s[2] ? s[2] : s[1];
+    const double bias1 = 1 - std::pow(own[0], count), bias2 = 1 - std::pow(own[1], count);
+    g = (s[0] / bias1) / (std::sqrt(s[2] / bias2) + own[2]);
+  } else if (rule == kRmsProp) {
+    s[0] += (1 - own[0]) * (g * g - s[0]), s[2] += (1 - own[0]) * (g - s[2]);
+    g = s[1] = own[2] * s[1] + g / (std::sqrt(s[0] - own[3] * s[2] * s[2]) + own[1]);
+  } else if (rule == kAdagrad) {
+    s[0] += g * g;
+    g /= (std::sqrt(s[0]) + own[1]) * (1 + (count - 1) * own[0]);
+  } else if (own[0]) {
+    s[0] = own[0] * s[0] + (count == 1 ? 1 : 1 - own[1]) * g;
+    g = own[2] ? g + own[0] * s[0] : s[0];
+  }
+  return w - lr * g;
+}
+
+void check_step(Tensors& before, Tensors& after, const Options& options, Scaling scaling) {
+  const double count = before.steps.numel ? before.steps.get(0) + 1 : -1;
+  CHECK(holds(after.steps, 0, count) && (after.unscales || after.grad.bytes == before.grad.bytes));
   for (int64_t i = 0; i < before.weight.numel; ++i) {
-    const auto old = [&](Buffer& buffer) { return buffer.numel ? buffer.get(i) : 0; };
-    double w = old(before.weight), m = old(before.first), v = old(before.second);
-    if (before.master.numel && stored(old(before.master), before.weight.dtype) == w) {
-      w = old(before.master);
+    double s[] = {before.slot(0, i), before.slot(1, i), before.slot(2, i)};
+    double g = before.grad.get(i) * scaling.inv_scale;
+    CHECK(!after.unscales || holds(after.grad, i, g));
+    g = std::clamp(g, -scaling.clip_value, scaling.clip_value);
+    g *= options.maximize ? -scaling.factor : scaling.factor;
+    const double w = textbook(before.rule, options, count, before.value(i), g, s);
+    for (int k = 0; k < kMaxSlots; ++k) CHECK(holds_slot(after, k, i, s[k]));
+    if (!after.remainders.empty()) {
+      CHECK(is_beside(after.value(i), w, std::ldexp(1, -8 - fraction_bits(after.weight.dtype))));
+      continue;
     }
-    double g =
-        std::clamp(old(before.grad) * scaling.inv_scale, -scaling.clip_value, scaling.clip_value);
-    g *= rule.maximize ? -scaling.factor : scaling.factor;
-    rule.decoupled ? w -= lr* rule.weight_decay* w : g += rule.weight_decay * w;
-    if (rule.adam) {
-      m += (1 - rule.beta1) * (g - m);
-      v += (1 - rule.beta2) * (g * g - v);
-      const double most = old(before.largest), top = most > v || most != most ? most : v;
-      CHECK(holds(after.second, i, v) && holds(after.largest, i, top));
-      g = (m / bias1) / (std::sqrt(top / bias2) + rule.eps);
-    } else if (rule.beta1) {
-      m = rule.beta1 * m + (count == 1 ? 1 : 1 - rule.beta2) * g;
-      g = rule.nesterov ? g + rule.beta1 * m : m;
-    }
-    w -= lr * g;
-    CHECK(holds(after.first, i, m) && holds(after.weight, i, w) && holds(after.master, i, w));
+    CHECK(holds(after.weight, i, w) && holds(after.master, i, w));
     if (after.master.numel) {
       CHECK(near(after.weight.get(i), stored(after.master.get(i), after.weight.dtype), 0));
     }
   }
 }
 
-Group random_group(bool adam) {
-  Group rule;
-  rule.lr = {coin() ? 0.01 : 0.1}, rule.weight_decay = coin() ? 0.1 : 0;
-  rule.adam = adam, rule.maximize = coin();
-  if (adam) {
-    rule.beta1 = coin() ? 0.9 : 0, rule.beta2 = coin() ? 0.999 : 0.5;
-    rule.eps = 0.01, rule.decoupled = coin();
+Options random_options(int rule) {
+  Options options;
+  double* own = options.own;
+  options.lr = {coin() ? 0.01 : 0.1}, options.weight_decay = coin() ? 0.1 : 0;
+  options.maximize = coin();
+  if (rule == kAdam) {
+    own[0] = coin() ? 0.9 : 0, own[1] = coin() ? 0.999 : 0.5, own[2] = 0.01;
+    own[3] = coin(), own[4] = coin(), options.slots = own[3] ? 7 : 3;
+  } else if (rule == kRmsProp) {
+    own[0] = 0.9, own[1] = 0.01, own[2] = coin() ? 0.5 : 0, own[3] = coin();
+    options.slots = 1 | (own[2] ? 2 : 0) | (own[3] ? 4 : 0);
+  } else if (rule == kAdagrad) {
+    own[0] = coin() ? 0.01 : 0, own[1] = 0.01, options.slots = 1;
   } else if (rng() % 4) {
-    rule.beta1 = 0.9, rule.nesterov = coin(), rule.beta2 = rule.nesterov || coin() ? 0 : 0.3;
+    own[0] = 0.9, own[2] = coin(), own[1] = own[2] || coin() ? 0 : 0.3, options.slots = 1;
   }
-  return rule;
+  return options;
 }
 
 // Two groups, of two tensors each.
-void check_list(Kind kind, bool adam, std::vector<int64_t> sizes) {
+void check_list(Kind kind, int rule, std::vector<int64_t> sizes) {
   const Scaling scalings[] = {{}, {1, kInfinity, 0.75}, {0.25, 0.3, 0.5}};
   const Scaling scaling = scalings[rng() % 3];
-  Updates updates{{}, {random_group(adam), random_group(adam)}};
-  const bool amsgrad[] = {adam && coin(), adam && coin()};
-  std::vector<Parameter> before;
+  Updates updates{{}, {random_options(rule), random_options(rule)}, rule};
+  std::vector<Tensors> before;
   for (uint32_t i = 0; i < sizes.size(); ++i) {
-    before.emplace_back(kind, sizes[i], updates.groups[i / 2], amsgrad[i / 2], i / 2);
+    before.emplace_back(kind, sizes[i], rule, updates.groups[i / 2], i / 2);
   }
-  std::vector<Parameter> after = before;
+  std::vector<Tensors> after = before;
   std::vector<Entry> entries;
-  for (Parameter& each : after)
-    entries.push_back(each.entry()), updates.slots.push_back(each.slot());
-  cpu::Schedule(entries).update(updates, scaling);
+  for (Tensors& each : after) {
+    entries.push_back(each.entry()), updates.parameters.push_back(each.parameter());
+  }
+  cpu::Schedule(entries).update(updates, {1, 1, false, false, scaling});
   for (size_t i = 0; i < sizes.size(); ++i) {
     check_step(before[i], after[i], updates.groups[i / 2], scaling);
   }
@@ -229,20 +315,24 @@ int main() {
       check_decisions(window, q, true), check_decisions(window, q, false);
     }
   }
-  std::vector<Kind> kinds;
+  std::vector<Kind> kinds = {{DType::float32, DType::float32, Form::coded}};
   for (DType dtype : kAll) {
-    kinds.push_back({dtype, dtype, false});
+    kinds.push_back({dtype, dtype, Form::plain});
     if (item_size(dtype) > 2) continue;
-    kinds.push_back({dtype, dtype, true}), kinds.push_back({dtype, DType::float32, true});
+    for (Form form : {Form::master, Form::remainder, Form::coded}) {
+      kinds.push_back({dtype, dtype, form}), kinds.push_back({dtype, DType::float32, form});
+    }
   }
   set_thread_pool({on_two_threads, [](uint32_t* count) { return *count = 2, 0; }});
   for (Isa isa : {Isa::generic, Isa::avx2, Isa::avx512}) {
     if (cap_isa(isa) != isa) continue;
     for (Kind kind : kinds) {
-      for (bool adam : {false, true}) {
-        for (int64_t n = 0; n < 33; ++n) check_list(kind, adam, {n, 33 + n, 66 + n, 1});
-        check_list(kind, adam, {kChunk + 77, 0, 5, kChunk / 2});
+      for (int rule = 0; rule < Rules::kCount; ++rule) {
+        for (int64_t n = rule; n < 33; n += Rules::kCount) {
+          check_list(kind, rule, {n, 33 + n, 66 + n, 1});
+        }
       }
+      check_list(kind, rng() % Rules::kCount, {kChunk + 77, 0, 5, kChunk / 2});
     }
     std::printf("isa %d agrees\n", static_cast<int>(isa));
   }

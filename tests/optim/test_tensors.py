@@ -1,6 +1,7 @@
 """Tensors that no kernel takes, the torch back end's cost, and the number of threads."""
 
 import copy
+from itertools import accumulate
 from math import nan
 
 import pytest
@@ -11,6 +12,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import fastclip
 from fastclip._backends import reference_update
+from fastclip._backends.memory import densified
+from fastclip._lists import updates
 from tests.optim.twins import MASTER, NAMES, fill, held, ours, theirs, train, weights
 from tests.oracle import REALS, assert_same, scaler_at
 
@@ -30,6 +33,9 @@ def sparse_grad(weight, step):
         ("SGD", {"nesterov": True, "maximize": True}),
         ("SGD", {"dampening": 0.5}),
         ("SGD", {"weight_decay": 0.1}),
+        ("RMSprop", {"momentum": 0.5}),
+        ("Adagrad", {"lr_decay": 0.1}),
+        ("Adagrad", {"weight_decay": 0.1}),
     ],
     ids=str,
 )
@@ -200,3 +206,71 @@ def test_the_torch_back_end_joins_no_more_than_its_bound(monkeypatch):
         base.step()
     assert seen.names.count("aten.sqrt.default") == 4
     assert_close(held(mine), held(base))
+
+
+def peak_bytes(call):
+    with torch.profiler.profile(profile_memory=True) as profile:
+        call()
+    events = [e for e in profile.profiler.kineto_results.events() if e.name() == "[memory]"]
+    return max(
+        accumulate(e.nbytes() for e in sorted(events, key=lambda e: e.start_ns())), default=0
+    )
+
+
+ODD_ONES = {
+    "transposed gradient": lambda w: (w, torch.randn(w.shape[::-1]).t()),
+    "expanded gradient": lambda w: (w, torch.randn(1, w.shape[1]).expand(w.shape)),
+    "weight with gaps": lambda w: (w.repeat(1, 2)[:, ::2], torch.randn_like(w)),
+}
+
+
+@pytest.mark.parametrize("odd", ODD_ONES)
+@pytest.mark.parametrize("name", ["AdamW", "SGD"])
+def test_an_odd_tensor_is_stepped_in_small_pieces(name, odd):
+    weight, grad = ODD_ONES[odd](torch.randn(2001, 1500))
+    mine, base = ours(name, [nn.Parameter(weight)]), theirs(name, [nn.Parameter(weight.clone())])
+    held(mine)[0].grad = held(base)[0].grad = grad
+    mine.step()
+    assert peak_bytes(mine.step) < weight.nbytes / 4
+    base.step(), base.step()
+    assert_close(held(mine), held(base))
+
+
+def test_pieces_of_rows_that_are_longer_than_the_bound(monkeypatch):
+    monkeypatch.setitem(reference_update._AT_ONCE, "cpu", 40)
+    with fastclip.use_backend("torch"):
+        mine, base = (make("Adam", weights(shapes=[(2, 3, 50)])) for make in (ours, theirs))
+        assert_close(train(mine, range(2)), train(base, range(2)))
+
+
+def test_odd_gradients_and_tied_weights_stay_on_the_kernels(monkeypatch):
+    left = []
+    monkeypatch.setattr(updates, "update_in_torch", lambda rows, *_: left.extend(rows))
+    memory = torch.ones(4, 6)
+    parameters = [nn.Parameter(each) for each in (memory, memory[2:], *torch.ones(2, 4, 6))]
+    parameters.append(nn.Parameter(torch.ones(4, 12)[:, ::2]))
+    for each in parameters:
+        each.grad = torch.ones(each.shape)
+    parameters[2].grad = torch.ones(6, 4).t()
+    fastclip.optim.SGD(parameters, 1.0).step()
+    assert [row.weight is parameters[4] for row in left] == [True]
+    assert memory[:, 0].tolist() == [0, 0, -1, -1]
+    assert not parameters[2].any() and not parameters[3].any()
+
+
+@pytest.mark.parametrize(("name", "options"), [("Adagrad", {}), ("SGD", {"momentum": 0})], ids=str)
+def test_a_sparse_gradient_costs_only_its_rows(name, options):
+    (table,) = weights(shapes=[(100_000, 8)])
+    optimizer = ours(name, [table], max_norm=1.0, **options)
+    table.grad = sparse_grad(table, 0)
+    optimizer.step()
+    assert peak_bytes(optimizer.step) < table.nbytes / 100
+
+
+def test_one_sparse_value_with_odd_strides_is_read_where_it_lies():
+    values = torch.arange(1.0, 9.0).as_strided((1, 1), (2, 2))
+    sparse = torch.sparse_coo_tensor([[1]], values, (4, 1), check_invariants=True)
+    assert densified(sparse).flatten().tolist() == [0, 1, 0, 0]
+    (weight,) = weights(shapes=[(4, 1)])
+    weight.grad = sparse
+    assert fastclip.flat_grads([weight]).tolist() == [0, 1, 0, 0]

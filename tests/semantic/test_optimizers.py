@@ -7,6 +7,10 @@ import torch
 from torch import nn
 
 import fastclip
+from fastclip._backends.batch import Request
+from fastclip._backends.choice import kernels_for
+from fastclip._native import C
+from fastclip._rules import RULES, Method, Storage
 from tests.oracle import (
     NONFINITE,
     assert_norm,
@@ -20,6 +24,7 @@ from tests.oracle import (
 
 HALVES = [torch.bfloat16, torch.float16]
 MASTER = "master_weight"
+NAMES = ["Adam", "AdamW", "SGD", "RMSprop", "Adagrad"]
 
 
 def random_options(rng, name):
@@ -28,6 +33,11 @@ def random_options(rng, name):
         "weight_decay": rng.choice([0, 0.1]),
         "maximize": rng.random() < 0.3,
     }
+    if name == "RMSprop":
+        more = {"alpha": rng.choice([0.9, 0.5]), "momentum": rng.choice([0, 0.5])}
+        return options | more | {"eps": 0.5, "centered": rng.random() < 0.5}
+    if name == "Adagrad":
+        return options | {"eps": 0.01, "lr_decay": rng.choice([0, 0.2])}
     if name != "SGD":
         betas = rng.choice([(0.9, 0.999), (0.0, 0.5)])
         return options | {"betas": betas, "eps": 0.01, "amsgrad": rng.random() < 0.4}
@@ -71,12 +81,12 @@ def compare(ours, twins, theirs, precision):
         if MASTER in state:
             assert_near(state[MASTER], twin, precision)
             assert_same(weight.detach(), state[MASTER].to(weight.dtype))
-        for key, value in theirs.state[twin].items():
-            if key != "step" or isinstance(ours, torch.optim.Adam):
+        for key, value in theirs.state[twin].items() if state else ():
+            if key != "step" or not isinstance(ours, torch.optim.SGD):
                 assert_near(state[key], value, precision)
 
 
-@pytest.mark.parametrize("name", ["Adam", "AdamW", "SGD"])
+@pytest.mark.parametrize("name", NAMES)
 def test_random_steps(target, name):
     for rng, tensors in random_lists(target, 21):
         weights = [nn.Parameter(each) for each in tensors]
@@ -89,6 +99,8 @@ def test_random_steps(target, name):
         ]
         groups[1]["lr"] = rng.choice([0.1, torch.tensor(0.125, device=target.device)])
         measures, masters = rng.random() < 0.8, rng.random() < 0.5
+        for group in groups if name == "RMSprop" else ():
+            group["centered"] &= masters  # From 16-bit state, torch would make NaN.
         order, max_norm = rng.choice([2.0, 2.0, 1.0, inf, 3.0]), rng.choice([0.5, 1e6])
         clip_value = rng.choice([inf, inf, 0.3]) if measures else inf
         policy = {"max_norm": max_norm, "norm_type": order, "clip_value": clip_value}
@@ -109,7 +121,9 @@ def test_random_steps(target, name):
             clamped = [wide(grad).clamp(-clip_value, clip_value) for grad in grads]
             total = norm64(clamped, order) if grads else 0.0
             factor = min(max_norm / (total + 1e-6), 1) if measures else 1
+            before = [grad.clone() for grad in grads]
             twins, theirs = step_and_compare(ours, name, None if skip else factor, clip_value)
+            assert_same(grads, before)
             exact = all(each.dtype == torch.float64 for each in weights)
             compare(ours, twins, theirs, torch.float64 if exact else torch.float32)
             skips += skip
@@ -217,3 +231,64 @@ def test_weights_and_gradients_that_share_memory(target):
         optimizer.step()
     torch.testing.assert_close(memory.tolist(), [0.5, 0.5, 0.0, 0.0], rtol=0, atol=2e-6)
     torch.testing.assert_close(weights[2].tolist(), [0.5] * 4, rtol=0, atol=2e-6)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.complex64], ids=str)
+def test_adagrads_first_sum(target, dtype):
+    mine, twin = one([1.0, 2.0], target, dtype), one([1.0, 2.0], target, dtype)
+    ours = fastclip.optim.Adagrad([mine], 0.5, initial_accumulator_value=3.0)
+    ours.state.clear()
+    mine.grad, twin.grad = torch.ones_like(mine), torch.ones_like(twin)
+    ours.step()
+    torch.optim.Adagrad([twin], 0.5, initial_accumulator_value=3.0).step()
+    torch.testing.assert_close(mine, twin)
+
+
+def test_centered_rmsprop_stays_finite_under_a_steady_gradient(target):
+    """Its variance is then only rounding, and torch takes the root of a negative number."""
+    weight = one([0.0] * 64, target)
+    optimizer = fastclip.optim.RMSprop([weight], 1e-6, alpha=0.3, centered=True)
+    weight.grad = torch.linspace(0.1, 1, 64, device=target.device)
+    for _ in range(18):
+        optimizer.step()
+    assert weight.abs().max() < 18 * 1e-6 * 2**12
+
+
+@pytest.mark.parametrize("overflows", [False, True])
+def test_the_kernels_unscale_gradients_in_the_same_pass(target, overflows):
+    if target.name == "torch":
+        pytest.skip("it has no lists for kernels")
+    dtypes = [torch.float32, torch.float64, *HALVES]
+    weights = [one([1.0] * n, target, dtype) for dtype in dtypes for n in (3, 4500)]
+    optimizer = fastclip.optim.SGD(weights, 0.25, master_weights=True)
+    for weight in weights:
+        weight.grad = torch.zeros_like(weight)
+    optimizer.step()
+    for weight in weights:
+        weight.grad = torch.full_like(weight, 12.0)
+    weights[0].grad[0] = inf if overflows else 12.0
+    method = Method(RULES[torch.optim.SGD], Storage(master_weights=True))
+    tensors = C.direct_updates(optimizer.param_groups, optimizer.state, method, True)
+    versions = [weight.grad._version for weight in weights]
+    scale = torch.tensor(4.0, device=target.device)
+    kernels_for(tensors)(tensors).run(Request(inf, scale, clip_value=2.0, max_norm=1.0))
+    for weight, version in zip(weights, versions, strict=True):
+        stays = weight.dtype == torch.float16
+        assert weight.grad[1:].unique().tolist() == [12 if stays else 3]
+        assert (weight.grad._version == version) == stays
+        assert weight.unique().tolist() == [pytest.approx(1 if overflows else 0.75, abs=1e-6)]
+    weights[1].grad = weights[1].grad.as_strided((4500,), (1,))
+    weights[0].grad = weights[1].grad[:3]
+    assert C.direct_updates(optimizer.param_groups, optimizer.state, method, True) is None
+    assert C.direct_updates(optimizer.param_groups, optimizer.state, method, False) is not None
+
+
+@pytest.mark.parametrize("shape", [(4, 1), (4, 1, 1), (4,)], ids=str)
+def test_a_sparse_momentum_of_one_element_meets_a_dense_gradient(target, shape):
+    weight = nn.Parameter(torch.zeros(shape, device=target.device))
+    optimizer = fastclip.optim.SGD([weight], 1.0, momentum=0.5)
+    grad = torch.zeros_like(weight)
+    grad[1] = 1
+    for weight.grad in (grad.to_sparse(1), torch.zeros_like(weight)):  # noqa: B020
+        optimizer.step()
+    assert weight.flatten().tolist() == [0, -1.5, 0, 0]

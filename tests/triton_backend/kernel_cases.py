@@ -9,7 +9,7 @@ import torch
 import fastclip
 from fastclip._backends import self_check
 from fastclip._backends.batch import DTYPES, Report, Request, Usage, decide_in_torch
-from fastclip._backends.kinds import ADAM, Kinds
+from fastclip._backends.kinds import Kinds
 from fastclip._backends.triton import TritonBatch
 from fastclip._lists.local import make_batch
 from fastclip._policy.skips import Skips
@@ -309,4 +309,4 @@ def test_a_step_of_every_alignment_with_empty_tensors_and_many_counts(device, ma
 @pytest.mark.slow
 def test_the_self_check_passes(device):
     where = torch.empty(0, device=device).device
-    assert self_check.failure(TritonBatch, where, Kinds.of(ADAM | 1 << 21)) is None
+    assert self_check.failure(TritonBatch, where, Kinds.of(1 << 21, 1)) is None

@@ -8,11 +8,13 @@ import pytest
 import torch
 
 import fastclip
+from fastclip._backends import self_check
 from fastclip._backends.batch import DTYPES, Request, Usage
 from fastclip._backends.triton import TritonBatch, takes
 from fastclip._native import C
 from fastclip._policy.thresholds import History
-from fastclip._rules import ALL_RULES, MASTER, Method, Row, Storage
+from fastclip._rules import RULES, Method, Row, Storage
+from fastclip.optim._state import mended
 
 triton = pytest.importorskip("triton")
 if triton.knobs.runtime.interpret:
@@ -33,16 +35,12 @@ def batch_of(dtypes, out_dtypes=None, numel=9):
     return TritonBatch(C.split(tensors, outs, Usage())[0][0])
 
 
-def steps_of(dtypes, adam=True, master=False, tensors=1):
-    rule, rows = Method(ALL_RULES[adam], Storage(master)), []
-    group = {"lr": 0.1, "weight_decay": 0, "betas": (0.9, 0.9), "eps": 1, "amsgrad": True}
-    group |= {"momentum": 0.9, "dampening": 0}
+def steps_of(dtypes, kind=torch.optim.Adam, tensors=1, **storage):
+    method, rows = Method(RULES[kind], Storage(**storage)), []
     for dtype in dtypes * tensors:
-        weight = torch.empty(9, dtype=dtype)
-        like = weight.float() if rule.has_master(weight) else weight
-        state = {key: like.clone() for key in (*rule.moments(group), MASTER)}
-        rows.append(Row(group, weight, weight.clone(), state | {"step": torch.zeros(())}))
-    return TritonBatch(C.split_updates(rows, rule)[0][0])
+        row = Row(self_check._OPTIONS, *torch.zeros(2, 4096, dtype=dtype), {})
+        rows.append(row._replace(state=mended(row, method)))
+    return TritonBatch(C.split_updates(rows, method)[0][0])
 
 
 def count(launch, ptx, amdgcn):
@@ -100,12 +98,16 @@ def test_stats(arch):
 def test_updates(arch):
     with recording(arch) as launches:
         steps_of([FLOAT]).transform(Request())
-        steps_of([BFLOAT], master=True).transform(Request())
-        steps_of([HALF, DOUBLE], adam=False).transform(Request())
-    assert names(launches) == ["reduce", "update", "reduce", "update", "update"]
+        steps_of([BFLOAT], master_weights=True).transform(Request())
+        steps_of([HALF, DOUBLE], torch.optim.SGD).transform(Request())
+        steps_of([FLOAT], torch.optim.RMSprop).transform(Request())
+        steps_of([FLOAT], torch.optim.Adagrad).transform(Request())
+    assert names(launches) == ["reduce", "update"] * 5
     check(launches[1], 5, 4)
     check(launches[3], 4, 4)  # The 16-bit tensors go by 8 bytes, in step with the float32 ones.
-    check(launches[4], 6, 4)
+    check(launches[5], 6, 4)
+    check(launches[7], 5, 4)
+    check(launches[9], 3, 2)
 
 
 @every_arch
@@ -141,8 +143,8 @@ def test_ptxas_spills_nothing(arch, tmp_path):
         batch_of([BFLOAT]).stats()
         batch_of([BFLOAT]).clip(2.0, inf)
         steps_of([FLOAT]).transform(Request())
-        steps_of([BFLOAT], master=True).transform(Request())
-        steps_of([HALF, DOUBLE], adam=False).transform(Request())
+        steps_of([BFLOAT], master_weights=True).transform(Request())
+        steps_of([HALF, DOUBLE], torch.optim.SGD).transform(Request())
     for launch in launches:
         cubin = tmp_path / f"{launch.name}.cubin"
         cubin.write_bytes(launch.binary)

@@ -4,6 +4,13 @@
 namespace fastclip::FASTCLIP_ISA {
 namespace {
 
+// A pack's worth of 16-bit values, and of bytes.
+using Halves = Vec<int16_t>;
+using Unsigned = Vec<uint16_t>;
+using Integers = Vec<int32_t>;
+constexpr int kPackLanes = kPack<float>;
+constexpr int16_t kSign = INT16_MIN, kSize = INT16_MAX;
+
 struct Math {
   template <class V, class F>
   static FASTCLIP_INLINE V clamp(V x, F limit) {
@@ -17,48 +24,101 @@ struct Math {
   static FASTCLIP_INLINE V sqrt(V x) {
     return square_root(x);
   }
+  static FASTCLIP_INLINE Halves least(Halves a, Halves b) { return min(a, b); }
+  static FASTCLIP_INLINE Halves most(Halves a, Halves b) { return FASTCLIP_ISA::max(a, b); }
 };
 
-// bfloat16 must keep its order beside float32 state. On AVX2 the compiler converts half a vector
-// at a time, which would make the step wait for the shuffles instead of for memory.
+// The compiler would widen and narrow half a vector at a time, and the step would then wait for the
+// shuffles instead of for memory.
+template <class Byte>
+FASTCLIP_INLINE Halves load_bytes(const Byte* from) {
+#if defined(FASTCLIP_X86) && FASTCLIP_VECTOR_BYTES > 16
+  const auto bytes = load<ShortsRegister>(from);
+  return std::is_signed_v<Byte> ? (Halves)FASTCLIP_X86(cvtepi8_epi16)(bytes)
+                                : (Halves)FASTCLIP_X86(cvtepu8_epi16)(bytes);
+#else
+  return __builtin_convertvector((load<Vec<Byte, kPackLanes>>(from)), Halves);
+#endif
+}
+
+// Each value fits a Byte.
+template <class Byte>
+FASTCLIP_INLINE void store_bytes(Byte* to, Halves x) {
+#if FASTCLIP_VECTOR_BYTES == 32
+  const __m128i low = _mm256_castsi256_si128((__m256i)x);
+  const __m128i high = _mm256_extracti128_si256((__m256i)x, 1);
+  store(to, std::is_signed_v<Byte> ? _mm_packs_epi16(low, high) : _mm_packus_epi16(low, high));
+#else
+  store(to, __builtin_convertvector(x, Vec<Byte, kPackLanes>));
+#endif
+}
+
+// Of values that are not negative.
+FASTCLIP_INLINE int largest(Halves x) {
+#if defined(FASTCLIP_X86) && FASTCLIP_VECTOR_BYTES > 16
+  struct {
+    __m128i at[kVectorBytes / 16];
+  } parts;
+  store(&parts, x);
+  for (int i = 1; i < kVectorBytes / 16; ++i) parts.at[0] = _mm_max_epi16(parts.at[0], parts.at[i]);
+  return ~_mm_cvtsi128_si32(_mm_minpos_epu16(~parts.at[0])) & 0xffff;
+#else
+  int16_t most = 0;
+  for (int lane = 0; lane < kPackLanes; ++lane) most = x[lane] > most ? x[lane] : most;
+  return most;
+#endif
+}
+
+// 16-bit values as the top halves of two vectors of words. Unless `kInOrder` those have the even
+// and the odd elements, which takes no shuffle.
+template <bool kInOrder>
+FASTCLIP_INLINE Pack<uint32_t> raised(Halves x) {
+  if constexpr (!kInOrder) return {(Words)x << 16, (Words)x & 0xffff0000};
+#if FASTCLIP_VECTOR_BYTES == 32
+  const __m256i crossed = _mm256_permute4x64_epi64((__m256i)x, 0xd8), zero{};
+  return {(Words)_mm256_unpacklo_epi16(zero, crossed), (Words)_mm256_unpackhi_epi16(zero, crossed)};
+#else
+  Shorts parts[2];
+  store(parts, x);
+  return {__builtin_convertvector(parts[0], Words) << 16, __builtin_convertvector(parts[1], Words)
+                                                              << 16};
+#endif
+}
+
+template <bool kInOrder>
+FASTCLIP_INLINE Halves lowered(Words a, Words b) {
+#if FASTCLIP_VECTOR_BYTES == 32
+  if constexpr (!kInOrder) return (Halves)_mm256_blend_epi16((__m256i)(a >> 16), (__m256i)b, 0xaa);
+  const __m256i crossed = _mm256_packus_epi32((__m256i)(a >> 16), (__m256i)(b >> 16));
+  return (Halves)_mm256_permute4x64_epi64(crossed, 0xd8);
+#else
+  if constexpr (!kInOrder) return (Halves)(a >> 16 | (b & 0xffff0000));
+  const Shorts parts[] = {__builtin_convertvector(a >> 16, Shorts),
+                          __builtin_convertvector(b >> 16, Shorts)};
+  return load<Halves>(parts);
+#endif
+}
+
 template <class T>
 FASTCLIP_INLINE Pack<Compute<T>> load_in_order(const T* from) {
-#if FASTCLIP_VECTOR_BYTES == 32
+  prefetch_pack(from);
   if constexpr (std::is_same_v<T, BFloat>) {
-    return {(Floats)((Words)_mm256_cvtepu16_epi32(load<__m128i>(from)) << 16),
-            (Floats)((Words)_mm256_cvtepu16_epi32(load<__m128i>(from + 8)) << 16)};
+    const auto words = raised<true>(load<Halves>(from));
+    return {(Floats)words.a, (Floats)words.b};
+  } else {
+    return load_pack<true>(from);
   }
-#endif
-  return load_pack<true>(from);
 }
 
 template <class T>
 FASTCLIP_INLINE void store_in_order(T* to, Pack<Compute<T>> x) {
-#if FASTCLIP_VECTOR_BYTES == 32
   if constexpr (std::is_same_v<T, BFloat>) {
-    const auto bits = [](Floats y) { return (__m256i)((y == y ? round_to_bfloat(y) : ~0u) >> 16); };
-    return store(to, _mm256_permute4x64_epi64(_mm256_packus_epi32(bits(x.a), bits(x.b)), 0xd8));
+    const auto bits = [](Floats y) { return y == y ? round_to_bfloat(y) : ~0u; };
+    store(to, lowered<true>(bits(x.a), bits(x.b)));
+  } else {
+    store_pack<true>(to, x);
   }
-#endif
-  store_pack<true>(to, x);
 }
-
-// A pack of `count` elements from `at`. It is whole unless `kPartial`.
-template <bool kPartial>
-struct Window {
-  int64_t at, count;
-
-  template <class T>
-  FASTCLIP_INLINE Pack<Compute<T>> load(const T* tensor) const {
-    if constexpr (kPartial) return load_partial<true>(tensor + at, count);
-    prefetch_pack(tensor + at);
-    return load_in_order(tensor + at);
-  }
-  template <class T>
-  FASTCLIP_INLINE void store(T* tensor, Pack<Compute<T>> x) const {
-    kPartial ? store_partial<true>(tensor + at, count, x) : store_in_order(tensor + at, x);
-  }
-};
 
 // The master copy where it rounds to the weight, and the weight where that has been overwritten.
 template <class W>
@@ -68,72 +128,182 @@ FASTCLIP_INLINE Floats current(Floats copy, Floats weight) {
   return (rounded == weight) & (copy == copy) ? copy : weight;
 }
 
-// The dtypes are the weight's, the gradient's and the state's.
-template <bool kAdam, class W, class G, class S>
-void update(const void* gradient, const Slot& where, int64_t begin, int64_t end,
-            const Pace<Compute<W>>& shared) {
+// The plain and the master form, whose slots have the dtype S.
+template <class Rule, class W, class S>
+void update_rounding_to_nearest(const Stretch& where, const Pace<Compute<W>>& shared) {
   using F = Compute<W>;
   constexpr bool kMaster = !std::is_same_v<W, S>;
   // Copies, which no store can alias.
-  const Slot slot = where;
+  const Stretch at = where;
   const Pace<F> pace = shared;
-  const auto grads = static_cast<const G*>(gradient);
-  const auto weights = static_cast<W*>(slot.weight);
-  const auto firsts = static_cast<S*>(slot.first), seconds = static_cast<S*>(slot.second);
-  const auto largests = static_cast<S*>(slot.largest);
+  const auto weights = static_cast<W*>(at.weight);
+  const auto copies = static_cast<float*>(at.extra);
 
-  const auto visit = [&](auto window) FASTCLIP_INLINE_LAMBDA {
-    Pack<F> weight = window.load(weights), first{}, second{}, largest{};
-    const Pack<F> grad = window.load(grads);
+  for (int64_t i = 0; i < at.numel; i += kPack<W>) {
+    Pack<F> weight = load_in_order(weights + i), grad;
     if constexpr (kMaster) {
-      const Pack<F> copy = window.load(slot.master);
+      const Pack<F> copy = load_in_order(copies + i);
       weight = {current<W>(copy.a, weight.a), current<W>(copy.b, weight.b)};
+      if (at.wide_grad) grad = load_in_order(static_cast<const float*>(at.grad) + i);
     }
-    if (kAdam || firsts) first = window.load(firsts);
-    if (kAdam) second = window.load(seconds);
-    if (kAdam && largests) largest = window.load(largests);
-    Element<Vec<F>> a{grad.a, weight.a, first.a, second.a, largest.a};
-    Element<Vec<F>> b{grad.b, weight.b, first.b, second.b, largest.b};
-    advance<kAdam, Math>(a, pace);
-    advance<kAdam, Math>(b, pace);
-    window.store(weights, {a.weight, b.weight});
-    if constexpr (kMaster) window.store(slot.master, {a.weight, b.weight});
-    if (kAdam || firsts) window.store(firsts, {a.first, b.first});
-    if (kAdam) window.store(seconds, {a.second, b.second});
-    if (kAdam && largests) window.store(largests, {a.largest, b.largest});
-  };
-  for (; end - begin >= kPack<W>; begin += kPack<W>) visit(Window<false>{begin, kPack<W>});
-  if (begin < end) visit(Window<true>{begin, end - begin});
-}
-
-template <bool kAdam, class W>
-void update_16_bits(const Entry& grad, const Slot& slot, int64_t begin, int64_t end,
-                    const Pace<float>& pace) {
-  const auto kernel = !slot.master                       ? update<kAdam, W, W, W>
-                      : grad.src_dtype == DType::float32 ? update<kAdam, W, float, float>
-                                                         : update<kAdam, W, W, float>;
-  kernel(grad.src, slot, begin, end, pace);
-}
-
-template <bool kAdam>
-void narrow(const Entry& grad, const Slot& slot, int64_t begin, int64_t end,
-            const Pace<float>& pace) {
-  if (slot.dtype == DType::float16)
-    return update_16_bits<kAdam, Half>(grad, slot, begin, end, pace);
-  if (slot.dtype == DType::bfloat16) {
-    return update_16_bits<kAdam, BFloat>(grad, slot, begin, end, pace);
+    if (!kMaster || !at.wide_grad) grad = load_in_order(static_cast<const W*>(at.grad) + i);
+    Element<Vec<F>> a{grad.a, weight.a, {}}, b{grad.b, weight.b, {}};
+    for_each_slot<Rule>(pace, [&](auto slot) FASTCLIP_INLINE_LAMBDA {
+      const Pack<F> values = load_in_order(static_cast<S*>(at.slots[slot.value]) + i);
+      a.slots[slot.value] = values.a, b.slots[slot.value] = values.b;
+    });
+    clip_and_advance<Rule, Math>(a, pace);
+    clip_and_advance<Rule, Math>(b, pace);
+    store_in_order(weights + i, {a.weight, b.weight});
+    if constexpr (kMaster) store_in_order(copies + i, {a.weight, b.weight});
+    for_each_slot<Rule>(pace, [&](auto slot) FASTCLIP_INLINE_LAMBDA {
+      store_in_order(static_cast<S*>(at.slots[slot.value]) + i,
+                     {a.slots[slot.value], b.slots[slot.value]});
+    });
   }
-  update<kAdam, float, float, float>(grad.src, slot, begin, end, pace);
 }
 
-template <bool kAdam>
-void wide(const Entry& grad, const Slot& slot, int64_t begin, int64_t end,
-          const Pace<double>& pace) {
-  update<kAdam, double, double, double>(grad.src, slot, begin, end, pace);
+// One pack of a weight that is float32 or has a remainder, with slots as bfloat16's bits.
+template <class Rule, class W>
+FASTCLIP_INLINE void step_pack(const Stretch& at, int64_t i, Halves (&slots)[kMaxSlots],
+                               Words noise, const Pace<float>& pace) {
+  constexpr bool kInOrder = !std::is_same_v<W, BFloat>, kHalf = std::is_same_v<W, Half>;
+  const auto weights = static_cast<W*>(at.weight) + i;
+  Pack<float> weight, grad;
+  if (sizeof(W) == 4 || !at.wide_grad) {
+    prefetch_pack(static_cast<const W*>(at.grad) + i);
+    grad = load_pack<kInOrder>(static_cast<const W*>(at.grad) + i);
+  } else {
+    float ordered[kPackLanes];
+    for (int lane = 0; lane < kPackLanes; ++lane) {
+      ordered[kInOrder ? lane : lane / 2 + lane % 2 * kPackLanes / 2] =
+          static_cast<const float*>(at.grad)[i + lane];
+    }
+    grad = load_pack(ordered);
+  }
+  prefetch_pack(weights);
+  if constexpr (sizeof(W) == 4) {
+    weight = load_pack(weights);
+  } else {
+    const auto remainders = static_cast<uint8_t*>(at.extra) + i;
+    prefetch(remainders, 512);
+    const auto own = raised<kInOrder>(load<Halves>(weights));
+    const auto rest = raised<kInOrder>((Halves)((Unsigned)load_bytes(remainders) << 8));
+    weight = {joined<kHalf, Floats>(own.a, (Integers)rest.a),
+              joined<kHalf, Floats>(own.b, (Integers)rest.b)};
+  }
+  Element<Floats> a{grad.a, weight.a, {}}, b{grad.b, weight.b, {}};
+  for_each_slot<Rule>(pace, [&](auto slot) FASTCLIP_INLINE_LAMBDA {
+    const auto words = raised<kInOrder>(slots[slot.value]);
+    a.slots[slot.value] = (Floats)words.a, b.slots[slot.value] = (Floats)words.b;
+  });
+  clip_and_advance<Rule, Math>(a, pace);
+  clip_and_advance<Rule, Math>(b, pace);
+
+  const auto high = raised<kInOrder>((Halves)noise);
+  const Pack<uint32_t> own{high.a >> 16, high.b >> 16};
+  for_each_slot<Rule>(pace, [&](auto slot) FASTCLIP_INLINE_LAMBDA {
+    slots[slot.value] = lowered<kInOrder>(bits_of<Words>(a.slots[slot.value]) + own.a,
+                                          bits_of<Words>(b.slots[slot.value]) + own.b);
+  });
+  if constexpr (sizeof(W) == 4) {
+    store_pack(weights, {a.weight, b.weight});
+  } else {
+    const Words first = parted<kHalf, Integers>(a.weight, own.a >> 8);
+    const Words second = parted<kHalf, Integers>(b.weight, own.b >> 8);
+    store(weights, lowered<kInOrder>(first, second));
+    store_bytes(static_cast<int8_t*>(at.extra) + i,
+                (lowered<kInOrder>(first << 16, second << 16) ^ kSign) >> 8);
+  }
+}
+
+// The remainder and the coded form.
+template <class Rule, class W, bool kCoded>
+void update_rounding_at_random(const Stretch& where, const Pace<float>& shared) {
+  constexpr int kPacks = kCoded ? kBlock / kPackLanes : 1;
+  const Stretch at = where;
+  const Pace<float> pace = shared;
+  Words pairs = splat(at.stream);
+  for (int lane = 0; lane < kLanes<uint32_t>; ++lane) pairs[lane] += lane;
+
+  for (int64_t i = 0; i < at.numel; i += kPacks * kPackLanes) {
+    Halves slots[kPacks][kMaxSlots] = {};
+    Words noise[kPacks];
+#pragma GCC unroll 2
+    for (int pack = 0; pack < kPacks; ++pack, pairs += kLanes<uint32_t>) {
+      const int64_t first = i + pack * kPackLanes;
+      for_each_slot<Rule>(pace, [&](auto slot) FASTCLIP_INLINE_LAMBDA {
+        constexpr int k = slot.value;
+        if constexpr (kCoded) {
+          constexpr bool kSquares = Rule::kSquares >> k & 1;
+          using Byte = std::conditional_t<kSquares, uint8_t, int8_t>;
+          if (pack == 0) prefetch(static_cast<Byte*>(at.slots[k]), first + 512);
+          const Halves code = load_bytes(static_cast<Byte*>(at.slots[k]) + first);
+          const Halves top = splat<int16_t>(at.scales[i / kBlock * Rule::kSlots + k] << 7);
+          const Halves count = kSquares ? code : code < 0 ? -code : code;
+          const Halves size = Code<kSquares>::template size_of<Math>(count, top);
+          slots[pack][k] = kSquares ? size : size | (code & splat(kSign));
+        } else {
+          prefetch_pack(static_cast<BFloat*>(at.slots[k]) + first);
+          slots[pack][k] = load<Halves>(static_cast<BFloat*>(at.slots[k]) + first);
+        }
+      });
+      noise[pack] = mixed(pairs);
+      step_pack<Rule, W>(at, first, slots[pack], noise[pack], pace);
+    }
+    for_each_slot<Rule>(pace, [&](auto slot) FASTCLIP_INLINE_LAMBDA {
+      constexpr int k = slot.value;
+      if constexpr (kCoded) {
+        constexpr bool kSquares = Rule::kSquares >> k & 1;
+        using Byte = std::conditional_t<kSquares, uint8_t, int8_t>;
+        Halves most = slots[0][k] & kSize;
+        for (int pack = 1; pack < kPacks; ++pack) most = max(most, slots[pack][k] & kSize);
+        const int scale = at.scales[i / kBlock * Rule::kSlots + k] = scale_above(largest(most));
+        for (int pack = 0; pack < kPacks; ++pack) {
+          const Halves value = slots[pack][k], negative = value >> 15;
+          const Halves code = Code<kSquares>::template of<Math>(
+              value & kSize, splat<int16_t>(scale << 7), (Halves)noise[pack] & 31);
+          store_bytes(static_cast<Byte*>(at.slots[k]) + i + pack * kPackLanes,
+                      kSquares ? code : (code ^ negative) - negative);
+        }
+      } else {
+        store(static_cast<BFloat*>(at.slots[k]) + i, slots[0][k]);
+      }
+    });
+  }
+}
+
+template <class Rule, class W>
+UpdateKernel<float> kernel_for(Form form) {
+  if (form == Form::coded) return update_rounding_at_random<Rule, W, true>;
+  if constexpr (sizeof(W) == 2) {
+    if (form == Form::remainder) return update_rounding_at_random<Rule, W, false>;
+    if (form == Form::master) return update_rounding_to_nearest<Rule, W, float>;
+  }
+  return update_rounding_to_nearest<Rule, W, W>;
+}
+
+UpdateKernel<float> narrow(int code, DType dtype, Form form) {
+  UpdateKernel<float> kernel = nullptr;
+  Rules::with(code, [&](auto rule) {
+    using Rule = decltype(rule);
+    kernel = dtype == DType::float32    ? kernel_for<Rule, float>(form)
+             : dtype == DType::bfloat16 ? kernel_for<Rule, BFloat>(form)
+                                        : kernel_for<Rule, Half>(form);
+  });
+  return kernel;
+}
+
+UpdateKernel<double> wide(int code) {
+  UpdateKernel<double> kernel = nullptr;
+  Rules::with(code, [&](auto rule) {
+    kernel = update_rounding_to_nearest<decltype(rule), double, double>;
+  });
+  return kernel;
 }
 
 }  // namespace
 
-const UpdateKernels update_kernels = {{narrow<false>, narrow<true>}, {wide<false>, wide<true>}};
+const UpdateKernels update_kernels = {narrow, wide, kPackLanes};
 
 }  // namespace fastclip::FASTCLIP_ISA

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from fastclip._backends.memory import densified
 from fastclip.per_sample._capture.problem import Problem, Samples
 from fastclip.per_sample._capture.recorder import Recorder
 from fastclip.per_sample._capture.state import ModelState
@@ -178,7 +179,7 @@ class Pass:
                 reason = (
                     "hooked" if at in self._hooked else "not seen in a linear or embedding layer"
                 )
-                values = tracker.place(grad.to_dense()).view(1, -1)
+                values = tracker.place(densified(grad)).view(1, -1)
                 add(at, OtherUse(values, reason, sparse=grad.is_sparse))
         return sums
 

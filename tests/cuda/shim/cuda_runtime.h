@@ -25,6 +25,14 @@ extern dim3 gridDim;
 
 void __syncthreads();
 double __shfl_down_sync(unsigned mask, double value, int distance);
+int __shfl_xor_sync(unsigned mask, int value, int lanes);
+
+inline unsigned __byte_perm(unsigned low, unsigned high, unsigned selector) {
+  const unsigned long long bytes = static_cast<unsigned long long>(high) << 32 | low;
+  unsigned result = 0;
+  for (int i = 0; i < 4; ++i) result |= (bytes >> 8 * (selector >> 4 * i & 7) & 0xff) << 8 * i;
+  return result;
+}
 
 template <class T>
 void __stwb(T* to, T value) {

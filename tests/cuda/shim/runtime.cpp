@@ -119,6 +119,13 @@ double __shfl_down_sync(unsigned, double value, int distance) {
   return thread % kWarp + distance < kWarp ? fibers[thread + distance].offered[turn] : value;
 }
 
+int __shfl_xor_sync(unsigned, int value, int lanes) {
+  const unsigned thread = threadIdx.x, turn = fibers[thread].shuffles++ % 2;
+  fibers[thread].offered[turn] = value;
+  wait(At::shuffle);
+  return static_cast<int>(fibers[thread ^ lanes].offered[turn]);
+}
+
 cudaError_t run_grid(const std::function<void()>& thread, dim3 grid, dim3 block,
                      size_t parameter_bytes) {
   static std::mutex mutex;
