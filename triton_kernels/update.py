@@ -126,7 +126,7 @@ def step(
     if FORM == MASTER:
         master = tl.load(extras, inside)
         weight = tl.where(rounded(master, WEIGHT) == weight, master, weight)
-    slots = ()
+    slots = ()  # type: tl.tuple
     for k in tl.static_range(len(SQUARES)):
         values, exist = tile(tensors[3 + k], span, SLOT, WHOLE)
         if FORM == CODED:
