@@ -133,8 +133,9 @@ def callback(state: dict[str, Any]) -> dict[str, Any]:
         return state
     state["_policy"].always = True
     state["_policy"].assign(state.pop("_options") | {"max_norm": state.pop("_max_norm")})
-    state["depth"] = state.pop("_depth")
-    return {key: each for key, each in state.items() if key not in ("_shadows", "_clipper")}
+    state |= {"depth": state.pop("_depth"), "_storage": {}, "_run": None}
+    gone = "_shadows", "_clipper", "_held", "_stats", "_group"
+    return {key: each for key, each in state.items() if key not in gone}
 
 
 def optimizer(state: dict[str, Any], key: str) -> dict[str, Any]:

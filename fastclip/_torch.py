@@ -4,11 +4,13 @@ A later torch may lack any of them. That costs the feature that needs it, and ne
 """
 
 import contextlib
+import functools
 import gc
 import importlib
 import sys
 import traceback
 import warnings
+import weakref
 from collections.abc import Sequence
 from itertools import repeat
 from operator import attrgetter
@@ -107,15 +109,33 @@ def is_making_state() -> bool:
     return maker is not None and maker.__code__ in codes
 
 
-def is_intercepted(optimizer: Any) -> bool:
-    """Whether something runs before the class's own step, other than a scheduler's counter."""
-    own = optimizer.__dict__
-    if not _knows_hooks or _pre_hooks or own.get("_optimizer_step_pre_hooks", True):
-        return True
-    if (step := own.get("step")) is None:
+def _has_own_step(optimizer: Any) -> bool:
+    """Whether something other than a scheduler's counter stands in for the class's step."""
+    if (step := optimizer.__dict__.get("step")) is None:
         return False
     name = "__wrapped__" if "_wrapped_by_lr_sched" in getattr(step, "__dict__", ()) else "__func__"
     return getattr(step, name, None) is not type(optimizer).step
+
+
+def is_intercepted(optimizer: Any) -> bool:
+    """Whether a hook or a wrapper runs before the class's own step."""
+    hooks = not _knows_hooks or _pre_hooks or optimizer.__dict__.get("_optimizer_step_pre_hooks", 1)
+    return bool(hooks) or _has_own_step(optimizer)
+
+
+def change_class(optimizer: Any, kind: Any) -> None:
+    """A scheduler's counter would go on calling the old class's step, so it gets a new one."""
+    if _has_own_step(optimizer):
+        raise ValueError("the optimizer's `step` has been replaced, so fastclip's cannot run")
+    optimizer.__class__, own = kind, weakref.ref(optimizer)
+
+    @functools.wraps(kind.step)
+    def counter(*args: Any, **kwargs: Any) -> Any:
+        mark_called(own())
+        return kind.step(own(), *args, **kwargs)
+
+    vars(counter)["_wrapped_by_lr_sched"] = True
+    optimizer.step = counter
 
 
 def mark_called(optimizer: Any) -> None:

@@ -5,7 +5,8 @@ from typing import Any, TypeVar
 
 import torch
 
-from fastclip.optim._base import ClippingOptimizer, signature_with_options
+from fastclip import _torch
+from fastclip.optim._base import OPTIONS, ClippingOptimizer, signature_with_options
 
 _Kind = TypeVar("_Kind", bound=type[ClippingOptimizer])
 
@@ -69,3 +70,14 @@ class RMSprop(ClippingOptimizer, torch.optim.RMSprop):
 @_described
 class Adagrad(ClippingOptimizer, torch.optim.Adagrad):
     pass
+
+
+def make_ours(optimizer: Any, **storage: Any) -> None:
+    """Turns exactly one of torch's classes into ours in place, for whoever holds it already."""
+    kind = next(
+        each for each in (Adam, AdamW, SGD, RMSprop, Adagrad) if type(optimizer) in each.__bases__
+    )
+    model = kind([torch.zeros(())], **storage)
+    _torch.change_class(optimizer, kind)
+    optimizer._adopt(model._policy, model._method.storage)
+    optimizer.defaults.update({key: model.defaults[key] for key in OPTIONS})

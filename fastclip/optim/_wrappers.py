@@ -66,8 +66,9 @@ class Held:
         self.known_as = inner if self.scaler and self.scaler.is_enabled() else outer
         """The object under which a scaler keeps this optimizer's state."""
         core = getattr(inner, "optim", inner) if is_a(inner, "ZeroRedundancyOptimizer") else inner
+        self.core = core
+        """The optimizer that takes the step: `inner`, or the one inside ZeRO."""
         self.ours = core if isinstance(core, ClippingOptimizer) else None
-        """Ours, if it takes the step: `inner`, or the one inside ZeRO."""
         self.is_ours = isinstance(inner, ClippingOptimizer)
         self.owns_key = self.ours is None and "max_norm" in getattr(core, "defaults", ())
         """Whether a group's "max_norm" is an option of the optimizer's own."""

@@ -80,9 +80,10 @@ class Transformers(Run):
         wrap=None,
         others=(),
         kind=transformers.Trainer,
+        net=Net,
         **arguments,
     ):
-        self.net, self.logs = Net(), []
+        self.net, self.logs = net(), []
         model = self.net if wrap is None else wrap(self.net)
         model.is_distributed_loading_by_transformers = wrap is not None
         logs = self.logs
@@ -194,9 +195,10 @@ class Lightning(Run):
         wrap=None,
         others=(),
         kind=Module,
+        net=Net,
         **arguments,
     ):
-        self.net, self.logs = Net(), []
+        self.net, self.logs = net(), []
         self.module = kind(self.net, optimizer, wrap)
         self.data = Resumable([GRADIENT * factor for factor in factors])
         callbacks = [*filter(None, [callback]), *others]

@@ -286,3 +286,76 @@ def test_importing_fastclip_imports_no_trainer():
     modules = commands.run(sys.executable, "-c", code, cwd=Path(fastclip.__file__).parents[1])
     assert "fastclip.optim" in modules.split()
     assert not {"transformers", "accelerate", "lightning", "triton"} & set(modules.split())
+
+
+class Normed(Net):
+    def __init__(self):
+        super().__init__()
+        self.norm = torch.nn.BatchNorm1d(1, affine=False)
+        self.register_buffer("average", torch.zeros(()))
+        self.register_buffer("batches", torch.zeros(()))
+
+    def forward(self, x):
+        self.norm(x.reshape(-1, 1))
+        self.average = (self.average + x.mean()) / 2
+        self.batches += 1
+        return super().forward(x)
+
+
+@pytest.mark.parametrize("accumulate", [1, 2])
+@pytest.mark.parametrize("clipper", ["callback", "optimizer"])
+def test_a_skipped_batch_leaves_the_statistics_as_they_were(run, clipper, accumulate):
+    optimizer = SGD if clipper == "callback" else partial(fastclip.optim.SGD, max_norm=1.0)
+    factors = [1, nan, 2] if accumulate == 1 else [1, 2, 3, nan]
+    run(run.ClipCallback(), factors, net=Normed, accumulate=accumulate, optimizer=optimizer)
+    expected = Normed()
+    for factor in (1, 2):
+        expected(GRADIENT[None] * factor)
+    assert_close(run.net.norm.state_dict(), expected.norm.state_dict())
+    assert (run.net.average, run.net.batches) == (expected.average, len(factors))
+
+
+def test_so_does_the_skip_that_stops_the_run(run):
+    with pytest.raises(RuntimeError, match="max_skips"):
+        run(run.ClipCallback(max_skips=0), [nan], net=Normed)
+    assert_close(run.net.norm.state_dict(), Normed().norm.state_dict())
+
+
+def test_a_second_trainer_starts_a_new_history(run):
+    callback, factors = run.ClipCallback(skip_above=fastclip.ZScore(warmup=3)), [1, 1.25, 0.75, 1]
+    run(callback, [*factors, nan])
+    assert_close(run(callback, [100 * each for each in factors]), -4 * UNIT)
+    assert callback.skipped_steps == 0
+
+
+def test_a_healthy_run_logs_only_finite_numbers(run):
+    run(run.ClipCallback(fastclip.ZScore(warmup=2)), [1, 1.25, 50])
+    json.dumps([{key: float(x) for key, x in row.items()} for row in run.logs], allow_nan=False)
+    assert len(run.column("clip/max_norm")) == 1
+
+
+def test_the_schedule_after_a_skip_does_not_depend_on_the_optimizer(run):
+    def rate(callback, optimizer):
+        if run.prefix == "":
+            run(callback, [1, nan, 100, 1], optimizer=optimizer, lr_scheduler_type="linear")
+            return run.column("learning_rate"), flat(run.net)
+
+        def scheduled(parameters):
+            made = optimizer(parameters)
+            scheduler = torch.optim.lr_scheduler.ExponentialLR(made, 0.5)
+            return [made], [{"scheduler": scheduler, "interval": "step"}]
+
+        return run(callback, [1, nan, 100, 1], optimizer=scheduled)
+
+    ours = partial(fastclip.optim.SGD, lr=1.0, skip_above=50)
+    assert_close(rate(run.ClipCallback(), ours), rate(run.ClipCallback(skip_above=50), SGD))
+
+
+def test_an_optimizer_that_starts_to_measure_in_mid_run_is_refused(run):
+    def optimizer(parameters):
+        made = fastclip.optim.SGD(parameters, 1.0)
+        made.register_step_post_hook(lambda *_: setattr(made, "skip_above", 3))
+        return made
+
+    with pytest.raises(ValueError, match="measures its own steps"):
+        run(run.ClipCallback(), [1, 1], optimizer=optimizer)

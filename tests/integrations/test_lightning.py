@@ -10,7 +10,7 @@ import torch
 from torch.testing import assert_close
 
 import fastclip
-from tests.integrations.runs import GRADIENT, SGD, Lightning, Module, lightning
+from tests.integrations.runs import GRADIENT, SGD, Lightning, Module, Net, flat, lightning
 
 ClipCallback = Lightning.ClipCallback
 UNIT = GRADIENT / 5
@@ -194,3 +194,60 @@ def test_over_an_optimizer_that_clips_max_norm_cannot_be_assigned(run):
 
     with pytest.raises(ValueError, match="assign to its `max_norm`"):
         run(callback, optimizer=partial(fastclip.optim.SGD, max_norm=1.0), others=[Assign()])
+
+
+@pytest.mark.parametrize("is_automatic", [False, True])
+def test_a_step_of_another_optimizer_stops_the_run(run, is_automatic):
+    class Own(Module):
+        automatic_optimization = is_automatic
+
+        def training_step(self, batch):
+            loss = super().training_step(batch)
+            return loss if is_automatic else self.optimizer_step(0, 0, None, loss.backward)
+
+        def optimizer_step(self, epoch, batch_index, optimizer, closure):
+            closure()
+            SGD(self.parameters()).step()
+
+    with pytest.raises(RuntimeError, match="ClipCallback did not take"):
+        run(ClipCallback(1.0), limit=None, kind=Own)
+
+
+def test_a_module_may_leave_steps_out(run):
+    class Sparing(Module):
+        def optimizer_step(self, epoch, batch_index, optimizer, closure):
+            optimizer.step(closure) if batch_index % 2 else closure()
+
+    assert_close(run(ClipCallback(), [10] * 4, kind=Sparing), -2 * UNIT)
+
+
+def test_it_is_in_force_in_the_tuner(run):
+    def losses(callback, limit):
+        run.build(callback, [10] * 12, limit=limit)
+        tuner = lightning.pytorch.tuner.Tuner(run.trainer)
+        found = tuner.lr_find(run.module, run.data, num_training=8, update_attr=False)
+        assert "optimizer_step" not in vars(run.trainer.precision_plugin)
+        return found.results["loss"]
+
+    assert losses(ClipCallback(1.0), None) == pytest.approx(losses(None, 1.0))
+    assert losses(None, None) != pytest.approx(losses(None, 1.0))
+
+
+def test_the_pytorch_lightning_package_has_it_too(tmp_path):
+    import pytorch_lightning
+
+    from fastclip.integrations.pytorch_lightning import ClipCallback
+
+    names = "__dict__", "__weakref__", "__init__", "configure_model"
+    methods = {name: each for name, each in vars(Module).items() if name not in names}
+    module = type("Module", (pytorch_lightning.LightningModule,), methods)()
+    module.net, module.make_optimizer = Net(), SGD
+    trainer = pytorch_lightning.Trainer(
+        accelerator="cpu",
+        max_epochs=1,
+        gradient_clip_val=1.0,
+        callbacks=[ClipCallback()],
+        default_root_dir=tmp_path,
+    )
+    trainer.fit(module, torch.utils.data.DataLoader([GRADIENT * 10, GRADIENT * nan]))
+    assert_close(flat(module), -UNIT)

@@ -9,7 +9,7 @@ import torch
 from torch.testing import assert_close
 
 import fastclip
-from tests.integrations.runs import GRADIENT, Transformers, transformers
+from tests.integrations.runs import GRADIENT, SGD, Transformers, transformers
 
 ClipCallback = Transformers.ClipCallback
 UNIT = GRADIENT / 5
@@ -159,3 +159,44 @@ def test_a_transformers_that_clips_elsewhere_is_refused(run, monkeypatch):
 def test_outside_a_trainer_it_is_refused():
     with pytest.raises(RuntimeError, match="among the `callbacks`"):
         ClipCallback().on_train_begin(None, transformers.TrainerState(), None)
+
+
+@pytest.mark.parametrize("hook", ["on_step_begin", "on_step_end", "on_pre_optimizer_step"])
+def test_an_optimizer_that_is_replaced_in_mid_run_is_followed_or_stops_the_run(run, hook):
+    def replace(self, args, state, *_, **__):
+        run.trainer.optimizer = SGD(run.net.parameters())
+
+    switch = type("Switch", (transformers.TrainerCallback,), {hook: replace})
+    if hook == "on_pre_optimizer_step":  # Nothing of ours comes between that and the step.
+        with pytest.raises(RuntimeError, match="ClipCallback did not take"):
+            run(ClipCallback(), [10, nan, 10], others=[switch()])
+    else:
+        assert_close(run(ClipCallback(), [10, nan, 10], others=[switch()]), -2 * UNIT)
+
+
+@pytest.mark.parametrize("is_raw", [False, True])
+def test_a_trainer_with_a_loop_of_its_own(run, is_raw):
+    class Own(transformers.Trainer):
+        def train(self, _):
+            self.optimizer = self.accelerator.prepare(self.optimizer)
+            hooks, arguments = self.callback_handler, (self.args, self.state, self.control)
+            self.state.logging_steps = 1
+            hooks.on_train_begin(*arguments)
+            for batch in self.train_dataset:
+                self.accelerator.backward(self.model(batch["x"][None])["loss"])
+                (self.optimizer.optimizer if is_raw else self.optimizer).step()
+                self.optimizer.zero_grad()
+                hooks.on_step_end(*arguments)
+
+    if is_raw:
+        with pytest.raises(RuntimeError, match="ClipCallback did not take"):
+            run(ClipCallback(), [10, nan], kind=Own)
+    else:
+        assert_close(run(ClipCallback(), [10, nan], kind=Own), -UNIT)
+
+
+def test_tensor_parallelism_into_plain_tensors_is_refused(run):
+    run.build(ClipCallback())
+    run.net.tp_size = 2
+    with pytest.raises(ValueError, match="tp_plan"):
+        run.train()

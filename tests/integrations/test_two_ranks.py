@@ -18,7 +18,7 @@ CASES = [
     f"{trainer}/{layout}/{variant}"
     for trainer in RUNS
     for layout, variants in {
-        "DDP": ["plain", "scaled", "ours"],
+        "DDP": ["plain", "scaled", "ours", "ZeRO"],
         "FSDP2": ["plain", "scaled", "ours"],
         "FSDP1": ["plain", "scaled"],
         "FSDP1, flat": ["plain"],

@@ -13,6 +13,7 @@ import torch.distributed as dist
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import FullyShardedDataParallel, ShardingStrategy, fully_shard
 from torch.distributed.fsdp.sharded_grad_scaler import ShardedGradScaler
+from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.distributed.tensor import DTensor
 
 import fastclip
@@ -52,6 +53,10 @@ def case(trainer, layout, variant, folder):
     if variant == "ours":
         callback = run.ClipCallback(depth=9)
         options["optimizer"] = partial(fastclip.optim.SGD, lr=1.0, max_norm=1.0, skip_above=50)
+    if variant == "ZeRO":
+        callback, group = run.ClipCallback(depth=9), dist.group.WORLD
+        ours = partial(fastclip.optim.SGD, max_norm=1.0, skip_above=50, process_group=group)
+        options["optimizer"] = partial(ZeroRedundancyOptimizer, optimizer_class=ours, lr=1.0)
     if trainer == "lightning":
         strategies = lightning.pytorch.strategies
         strategy = "ddp" if layout == "DDP" else strategies.ModelParallelStrategy(2, 1)

@@ -1,0 +1,11 @@
+"""The callback for the Trainer of the `pytorch_lightning` package."""
+
+from pytorch_lightning import Callback
+
+from fastclip.integrations._lightning import LightningTakeover
+
+__all__ = ["ClipCallback"]
+
+
+class ClipCallback(LightningTakeover, Callback):  # type: ignore[misc]
+    __doc__ = LightningTakeover.__doc__
