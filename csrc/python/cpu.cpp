@@ -6,8 +6,10 @@
 
 #include "cpu/clip.h"
 #include "cpu/decide.h"
+#include "cpu/groups.h"
 #include "cpu/units.h"
 #include "python/request.h"
+#include "python/torch_state.h"
 
 namespace fastclip {
 namespace {
@@ -88,15 +90,24 @@ struct Report {
   double raw_norm;
   Verdict verdict;
   bool wide;
+  double final_norm = verdict.total_norm * verdict.scaling.factor;
+  std::vector<double> group_norms{};
 
-  py::tuple tensors() const {
+  py::list tensors() const {
     const DType dtype = wide ? DType::float64 : DType::float32;
-    return py::make_tuple(as_tensor(raw_norm, dtype), as_tensor(verdict.total_norm, dtype),
-                          as_tensor(verdict.max_norm, dtype),
-                          as_tensor(verdict.total_norm * verdict.scaling.factor, dtype),
-                          tensor_of({}, {kDLBool, 8, 1}, &verdict.found_inf),
-                          tensor_of({}, {kDLBool, 8, 1}, &verdict.skipped),
-                          as_tensor(verdict.found_inf, DType::float32));
+    py::list all = py::make_tuple(as_tensor(raw_norm, dtype), as_tensor(verdict.total_norm, dtype),
+                                  as_tensor(verdict.max_norm, dtype), as_tensor(final_norm, dtype),
+                                  tensor_of({}, {kDLBool, 8, 1}, &verdict.found_inf),
+                                  tensor_of({}, {kDLBool, 8, 1}, &verdict.skipped),
+                                  as_tensor(verdict.found_inf, DType::float32));
+    if (group_norms.empty()) return all;
+    const auto vector = [&](const auto& numbers) {
+      const auto count = static_cast<int64_t>(numbers.size());
+      return tensor_of({count}, dlpack_dtype(dtype), numbers.data(), numbers.size());
+    };
+    all.append(wide ? vector(group_norms)
+                    : vector(std::vector<float>(group_norms.begin(), group_norms.end())));
+    return all;
   }
 };
 
@@ -118,6 +129,24 @@ Report run(const TensorList& list, py::handle tuple) {
     if (call.writes) write(list, schedule, verdict);
     return Report{norms.raw, verdict, request.wide};
   });
+}
+
+// `list` is from direct_updates on `groups`, and `limits` is Python's Limits for them.
+Report run_groups(const TensorList& list, py::handle tuple, const py::list& groups,
+                  const py::list& limits) {
+  static const py::handle params = interned("params");
+  Call call(tuple);
+  call.request.wide = list.wide(), call.request.guard = true;
+  std::vector<cpu::GroupLimit> own(groups.size());
+  for (size_t i = 0, end = 0; i < own.size(); ++i) {
+    own[i].end = end += py::len(groups[i][params]);
+    if (!limits[i].is_none()) own[i].max_norm = scalar_of(limits[i], nullptr, call.kept).value;
+  }
+  list.mark_written();
+  const auto released = release_gil_for(list);
+  auto found = cpu::step_groups(list.entries, list.updates, own, call.request, call.thresholds);
+  return {found.norms.raw, found.verdict, list.wide(), found.final_norm,
+          std::move(found.group_norms)};
 }
 
 // `pair` lists a weight, then its gradient.
@@ -171,6 +200,10 @@ void bind_cpu(py::module_& m) {
               [](Args args) { return direct_clamp(args[0], number_or_nan(args[1])); });
   def_fast<2>(m, "cpu_run", [](Args args) {
     return py::cast(run(py::cast<const TensorList&>(args[0]), args[1]));
+  });
+  def_fast<4>(m, "cpu_run_groups", [](Args args) {
+    const auto list = [&](int i) { return py::list(py::reinterpret_borrow<py::object>(args[i])); };
+    return py::cast(run_groups(py::cast<const TensorList&>(args[0]), args[1], list(2), list(3)));
   });
   py::class_<Report>(m, "CpuReport").def("__iter__", [](const Report& report) {
     return py::iter(report.tensors());

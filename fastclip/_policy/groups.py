@@ -27,6 +27,8 @@ def names_in(groups: Groups) -> list[tuple[str, Tensor]]:
 
 
 def as_max_norm(value: Any) -> Scalar:
+    if type(value) is float and value > 0:
+        return value
     if isinstance(value, Threshold):
         raise TypeError("a group's `max_norm` is a number, a tensor or None, and not a threshold")
     limit = inf if value is None else as_limit(value)

@@ -147,6 +147,26 @@ class Policy:
     ) -> Batch | None:
         return batch_of(parameters, usage, self.process_group, outs)
 
+    def request_on(
+        self,
+        device: torch.device,
+        scale: Tensor | None,
+        found_inf: Tensor | None,
+        *,
+        writes: bool = True,
+    ) -> Request:
+        request = self.request
+        if device != self.device:
+            self.follow(device)
+            if device.type == "meta":
+                request = Request(request.order, clip_value=request.clip_value)
+        if scale is found_inf is None and writes:
+            return request
+        order, _, clip_value, max_norm, skip_above, _, _, skips, _ = request
+        return Request(
+            order, scale, clip_value, max_norm, skip_above, found_inf, None, skips, writes
+        )
+
     def run(
         self,
         batches: Sequence[Batch | None],
@@ -161,16 +181,7 @@ class Policy:
         present = [batch for batch in batches if batch is not None]
         if not present:
             return None
-        request, device = self.request, present[0].device
-        if device != self.device:
-            self.follow(device)
-            if device.type == "meta":
-                request = Request(request.order, clip_value=request.clip_value)
-        if scale is not None or found_inf is not None or not writes:
-            order, _, clip_value, max_norm, skip_above, _, _, skips, _ = request
-            request = Request(
-                order, scale, clip_value, max_norm, skip_above, found_inf, None, skips, writes
-            )
+        request = self.request_on(present[0].device, scale, found_inf, writes=writes)
         if limits is not None:
             return run_groups(batches, limits, request, updates)
         return present[0].run(request, None if updates is None else updates[0])

@@ -49,19 +49,23 @@ def step(
     if policy.is_local or not measures:
         tensors = C.direct_updates(groups, state, method, scale is not None)
         kernels = None if tensors is None else kernels_for(tensors)
-    if tensors is None or kernels is None or (measures and limits is not None):
+    # Only the CPU's kernels take a factor for each group in one call.
+    if tensors is None or kernels is None or (measures and limits and kernels is not CpuBatch):
         # Only ranks with no state take that step, so they must not wait for the others in it.
         measures = measures and bool(state or not _torch.is_making_state())
         _step_by_rows(groups, state, method, policy, limits, scale, found_inf, measures=measures)
     elif not measures:
         policy.findings = None
         kernels(tensors).transform(Request(scale=scale, found_inf=found_inf))
-    elif kernels is CpuBatch and scale is found_inf is None and policy.device == CpuBatch.device:
-        # The same as below. A step starts from cold caches, where those few Python calls take
-        # a quarter of a small network's time.
-        policy.findings = C.cpu_run(tensors, policy.request)
-    else:
-        policy.findings = policy.run([kernels(tensors)], limits, scale, found_inf)
+    elif kernels is not CpuBatch:
+        batch = kernels(tensors)
+        policy.findings = batch.run(policy.request_on(batch.device, scale, found_inf))
+    else:  # With no Batch around it: from cold caches, each Python call counts.
+        request = policy.request_on(CpuBatch.device, scale, found_inf)
+        if limits is None:
+            policy.findings = C.cpu_run(tensors, request)
+        else:
+            policy.findings = C.cpu_run_groups(tensors, request, groups, limits)
 
 
 def _rows(groups: Groups, state: State) -> dict[Tensor, Row]:

@@ -18,7 +18,7 @@ CASES = [
     f"{trainer}/{layout}/{variant}"
     for trainer in RUNS
     for layout, variants in {
-        "DDP": ["plain", "scaled", "ours", "ZeRO"],
+        "DDP": ["plain", "scaled", "ours"],
         "FSDP2": ["plain", "scaled", "ours"],
         "FSDP1": ["plain", "scaled"],
         "FSDP1, flat": ["plain"],
@@ -26,6 +26,7 @@ CASES = [
     }.items()
     for variant in variants
 ]
+CASES.append("lightning/DDP/ZeRO")  # accelerate cannot prepare a ZeroRedundancyOptimizer.
 REFUSED = [f"{trainer}/FSDP1, in part/plain" for trainer in RUNS]
 
 
