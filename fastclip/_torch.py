@@ -76,12 +76,16 @@ is_lazy_zero = find("torch:Tensor._is_zerotensor") or (lambda tensor: False)
 
 _pre_hooks = find("torch.optim.optimizer:_global_optimizer_pre_hooks")
 _post_hooks = find("torch.optim.optimizer:_global_optimizer_post_hooks")
-_profiling = find("torch.autograd:_profiler_enabled")
-_knows_hooks = None not in (_pre_hooks, _post_hooks, _profiling)
+_knows_hooks = None not in (_pre_hooks, _post_hooks)
+# Its flag is a tenth of a small step cheaper than asking the native profiler.
+_profiler = vars(torch.autograd.profiler)
 
 
-is_profiling = _profiling or (lambda: True)
 _FakeTensor = find("torch._subclasses:FakeTensor") or ()
+
+
+def is_profiling() -> bool:
+    return _profiler.get("_is_profiler_enabled", True)
 
 
 def is_fake(tensor: Tensor) -> bool:
@@ -150,7 +154,7 @@ def set_takes_scale(optimizer: Any, takes: bool) -> None:
 
 def is_observed(optimizer: Any) -> bool:
     """Whether a hook or a profiler wants to know of the optimizer's step."""
-    if not _knows_hooks or _pre_hooks or _post_hooks or _profiling():
+    if not _knows_hooks or _pre_hooks or _post_hooks or _profiler.get("_is_profiler_enabled", True):
         return True
     own = optimizer.__dict__
     return own.get("_optimizer_step_pre_hooks", True) or own.get("_optimizer_step_post_hooks", True)

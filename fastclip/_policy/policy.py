@@ -63,6 +63,8 @@ class Policy:
         """A trainer's limit, for an option that is None."""
         self.is_partial = False
         """Whether other ranks are known to hold the rest of the parameters."""
+        self.groups_checked = 0
+        """How many an optimizer had at its last `check`, which is too slow for every step."""
         self.device: torch.device | None = None
         self.findings: Findings | ClipResult | None = None
         self.assign(options)
@@ -129,14 +131,14 @@ class Policy:
 
     def check(self, groups: Groups) -> None:
         """Raises if the norm would be one rank's."""
-        if self.process_group is not None or not _torch.is_distributed():
+        if self.process_group is not None:
             return
         if self.is_partial:
             raise ValueError(
                 "under ZeroRedundancyOptimizer the norm would be one rank's. It keeps "
                 "`process_group` for itself, so bind that to the class with functools.partial."
             )
-        if _torch.has_fsdp1_shards(parameters_in(groups)):
+        if _torch.is_distributed() and _torch.has_fsdp1_shards(parameters_in(groups)):
             raise ValueError(
                 "FSDP has sharded these parameters, so their norm would be one rank's. Pass "
                 "process_group=model.process_group."
@@ -156,7 +158,7 @@ class Policy:
         writes: bool = True,
     ) -> Request:
         request = self.request
-        if device != self.device:
+        if device is not self.device and device != self.device:
             self.follow(device)
             if device.type == "meta":
                 request = Request(request.order, clip_value=request.clip_value)

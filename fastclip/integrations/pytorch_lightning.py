@@ -8,4 +8,4 @@ __all__ = ["ClipCallback"]
 
 
 class ClipCallback(LightningTakeover, Callback):  # type: ignore[misc]
-    __doc__ = LightningTakeover.__doc__
+    __doc__ = str(LightningTakeover.__doc__)

@@ -121,7 +121,7 @@ class ClippingOptimizer(HasPolicy, Optimizer):
         """torch's constructor sets it for ``fused``."""
 
     def _check_group(self, group: dict[str, Any]) -> None:
-        if not group.keys().isdisjoint(self._for_all_groups):
+        if not self._for_all_groups.isdisjoint(group):
             raise ValueError(
                 f"`{min(self._for_all_groups & group.keys())}` is for all groups together, and "
                 "cannot be given to one. Pass it to the constructor, or use several optimizers."
@@ -201,14 +201,17 @@ class ClippingOptimizer(HasPolicy, Optimizer):
                 loss = closure()
         own, policy = self.__dict__, self._policy
         for group in self.param_groups:
-            self._check_group(group)
+            if not self._for_all_groups.isdisjoint(group):
+                self._check_group(group)
         scale, found_inf = own.get("grad_scale"), own.get("found_inf")
         # A scaler that saw no gradient gives the number 0.
-        self._update(scale, found_inf if isinstance(found_inf, Tensor) else None)
+        self._update(scale, None if type(found_inf) is int else found_inf)
         if policy.findings is not None:
             if found_inf is not None and _torch.is_distributed():
                 self._share_overflow()
-            policy.skips.watch(self._named, scale)
+            skips = policy.skips
+            if skips.numbers[1] or skips.told or skips.state is not skips.host:  # Else all is well.
+                skips.watch(self._named, scale)
         return loss
 
     def _update(self, scale: Tensor | None, found_inf: Tensor | None) -> None:

@@ -43,8 +43,9 @@ def step(
     """
     limits = limits_of(groups)
     measures = policy.measures or (limits is not None and has_limit(groups))
-    if measures:
+    if measures and policy.groups_checked != len(groups):
         policy.check(groups)
+        policy.groups_checked = len(groups)
     tensors = kernels = None
     if policy.is_local or not measures:
         tensors = C.direct_updates(groups, state, method, scale is not None)
@@ -100,6 +101,8 @@ def _step_by_rows(
     measures: bool,
 ) -> None:
     """The step for any tensors on any devices. It also makes the state."""
+    if measures:
+        policy.check(groups)
     rows, parts = _rows(groups, state), parts_of(groups, limits)
     opaque = {weight: rows.pop(weight) for weight in list(rows) if is_opaque(weight, method)}
     ordered = list(rows.values())

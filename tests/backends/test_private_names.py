@@ -43,4 +43,4 @@ def test_a_missing_name_costs_only_its_feature():
     outcomes = {line.split()[0]: line for line in lines}
     assert " False " in outcomes["_is_tracing"]
     assert "slower torch back end" in outcomes["_is_tracing"]
-    assert outcomes["_profiler_enabled"].endswith("True []")
+    assert outcomes["_global_optimizer_pre_hooks"].endswith("True []")
