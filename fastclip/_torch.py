@@ -314,6 +314,10 @@ def _for_jacobian(path: str, stand_in: Any = lambda *_: None) -> Any:
     return found or stand_in
 
 
+# vmap itself, without the trees of arguments that cost a quarter of a small forward pass.
+vmap_level = _for_jacobian("torch._functorch.vmap:vmap_increment_nesting")
+load_vmap_rules = _for_jacobian("torch._functorch.vmap:lazy_load_decompositions")
+
 # The passage between vmap's tensors and the ordinary ones that they wrap.
 is_batched = _for_jacobian("torch._C:_functorch.is_batchedtensor")
 get_unwrapped = _for_jacobian("torch._C:_functorch.get_unwrapped")
@@ -325,6 +329,7 @@ outside_transforms = _for_jacobian("torch._C:_DisableFuncTorch", contextlib.null
 
 # What the recorder must recognise.
 weight_norm = _for_jacobian("torch:_weight_norm")
+has_setup_context = _for_jacobian("torch.autograd.function:_is_setup_context_defined")
 is_all_true = _for_jacobian("torch:_is_all_true")
 BatchNorm = _for_jacobian(
     "torch.nn.modules.batchnorm:_BatchNorm",
@@ -334,6 +339,8 @@ BatchNorm = _for_jacobian(
 # What autograd and Dynamo know.
 view_base = _for_jacobian("torch:Tensor._base.__get__")
 version_of = _for_jacobian("torch:Tensor._version.__get__")
+use_count = _for_jacobian("torch:Tensor._use_count")
+dispatch_modes = _for_jacobian("torch._C:_len_torch_dispatch_stack")
 gradient_hooks = _for_jacobian("torch:Tensor._backward_hooks.__get__")
 _saved_tensor_hooks = _for_jacobian("torch._C:_autograd._top_saved_tensors_default_hooks")
 _compile_callback = _for_jacobian("torch._C:_dynamo.eval_frame.get_eval_frame_callback")

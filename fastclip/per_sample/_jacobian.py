@@ -5,11 +5,11 @@ from __future__ import annotations
 import dataclasses
 import functools
 import math
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, cast
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from fastclip._backends.batch import widest
 from fastclip._backends.memory import densified
@@ -17,7 +17,7 @@ from fastclip._clip.flat import new_grad
 from fastclip._migrations import jacobian_state
 from fastclip._torch import in_compiled_code
 from fastclip.per_sample._matrix import memory, precision
-from fastclip.per_sample._matrix.blocks import Block, Lookups, Stored
+from fastclip.per_sample._matrix.blocks import Lookups, Stored
 from fastclip.per_sample._matrix.cross import cross_gram
 from fastclip.per_sample._matrix.gram import mirror
 from fastclip.per_sample._matrix.join import concatenate
@@ -28,6 +28,8 @@ from fastclip.per_sample._trees import named_tensors, with_tensors
 # A float32 sum of w_i H_i errs by about 3e-7 of the root sum of squares of its terms. It is redone
 # in float64 when that is more than this many times the result, which keeps it within 1e-5.
 _MAX_CANCELLATION = 20.0
+# Up to this many elements of H, float64 costs less than finding out whether it is needed.
+_CHEAPER_THAN_A_CHECK = 2**19
 
 
 def _check_real(name: str, value: Tensor) -> None:
@@ -115,13 +117,22 @@ class Jacobian:
         """Add ``H.T @ w`` to the parameters' ``.grad``.
 
         This is the gradient of ``(w * output).sum()``, as accurate as :meth:`rmatvec`. As in
-        autograd, a parameter that ``fn`` did not use is left alone. No hooks run, so
-        ``DistributedDataParallel`` does not average the result.
+        autograd, a parameter that ``fn`` did not use is left alone. No hooks run.
 
         Args:
             w: One weight a row, flat or in the shape of ``output``.
             sparse: Give a table that is only looked up with ``sparse=True`` a sparse gradient.
+
+        Raises:
+            RuntimeError: If the model is wrapped in ``DistributedDataParallel``, which would not
+                average the result.
         """
+        if wrapper := self._matrix.replicated_by:
+            raise RuntimeError(
+                f"this Jacobian is of {wrapper}, which would not average what backward adds, so "
+                "the replicas would drift apart; take it of the wrapper's .module, and average "
+                ".grad yourself or give optim.RAT a replica_group"
+            )
         w = self._by_row(w)
         check_vector("w", w, self.shape[0], "row")
         with without_autocast(self.device):
@@ -186,52 +197,59 @@ class Jacobian:
         return result
 
 
-def _masked_sums(blocks: Sequence[Block | None], w: Tensor) -> list[Tensor | None]:
+def _masked_sums(matrix: Matrix, w: Tensor) -> list[Tensor | None]:
     """Each block's share of ``H.T @ w``. A row of weight zero adds nothing, even if not finite."""
-    w = w.contiguous()
     if precision.may_look(w):
-        sums = [block.rmatvec(w) if block else None for block in blocks]
+        sums = matrix.sums(w, masks=False)
         if w.all() or all(each is None or each.sum().isfinite() for each in sums):
             return sums
-    return [block.masked_rmatvec(w) if block else None for block in blocks]
+    return matrix.sums(w, masks=True)
 
 
-def _weighted_sums(
-    matrix: Matrix, blocks: Sequence[Block | None], w: Tensor
-) -> list[Tensor | None]:
+def _weighted_sums(matrix: Matrix, w: Tensor) -> list[Tensor | None]:
     """``_masked_sums``, in float64 if ``w`` is and the sum cancels."""
-    dtype = matrix.working()
-    if w.dtype != torch.float64 or dtype == widest(matrix.device):
-        return _masked_sums(blocks, w.to(matrix.device, dtype))
+    if w.dtype != torch.float64 or widest(matrix.device) != torch.float64:
+        return _masked_sums(matrix, w.to(matrix.device, matrix.working()))
     w = w.to(matrix.device)
-    if precision.may_look(w):
-        sums = _masked_sums(blocks, w.to(dtype))
+    worth_a_check = matrix.rows * matrix.size > _CHEAPER_THAN_A_CHECK and precision.may_look(w)
+    if worth_a_check and (dtype := matrix.working()) != w.dtype:
+        sums = _masked_sums(matrix, w.to(dtype))
         if matrix.known_squared_norms is None:
             matrix.known_squared_norms = matrix.squared_norms(dtype).double()
         terms = float(w.square() @ matrix.known_squared_norms.where(w != 0, 0)) ** 0.5
         result = math.hypot(*(float(torch.linalg.vector_norm(s)) for s in sums if s is not None))
         if terms <= _MAX_CANCELLATION * result and 1e-15 < result < 1e15:
             return sums
-    return _masked_sums(blocks, w)
+    return _masked_sums(matrix, w)
 
 
 def _flat_sum(matrix: Matrix, w: Tensor) -> Tensor:
-    sums = _weighted_sums(matrix, matrix.blocks, w)
+    sums = _weighted_sums(matrix, w)
     total = torch.empty(matrix.size, dtype=matrix.dtype, device=matrix.device)
     for out in reversed(total.split(list(matrix.sizes))):
-        out[:] = 0 if (share := sums.pop()) is None else share
+        out[:] = 0 if (share := sums.pop()) is None else share.flatten()
     return total
+
+
+def _as_grad(parameter: Tensor, share: Tensor) -> Tensor:
+    if parameter.is_complex():
+        share = torch.view_as_complex(share.view(-1, 2))
+    if not parameter.is_contiguous() or type(parameter) is not nn.Parameter:
+        return new_grad(parameter, share)
+    return share.view_as(parameter).to(parameter.device, parameter.grad_dtype or parameter.dtype)
 
 
 def _gradients(matrix: Matrix, w: Tensor, *, sparse: bool) -> list[tuple[Tensor, Tensor]]:
     """Each used parameter with its share of ``H.T @ w``, laid out as its ``.grad`` would be."""
     tables = matrix.sparse if sparse else ()
     lookups = {at: block for at in tables if isinstance(block := matrix.blocks[at], Lookups)}
-    blocks = [None if at in lookups else block for at, block in enumerate(matrix.blocks)]
-    sums, grads = _weighted_sums(matrix, blocks, w), []
+    if lookups:
+        blocks = [None if at in lookups else block for at, block in enumerate(matrix.blocks)]
+        matrix = dataclasses.replace(matrix, blocks=blocks, known_squared_norms=None)
+    sums, grads = _weighted_sums(matrix, w), []
     for at, parameter in reversed(list(enumerate(matrix.parameters))):
         if (share := sums.pop()) is not None:  # popped, so that only one is ever held twice
-            grad = new_grad(parameter, share)
+            grad = _as_grad(parameter, share)
             grads.append((parameter, grad.to_sparse(1) if at in tables else grad))
         elif at in lookups:  # such a table may be far too large to fill with zeros
             weights = w.to(matrix.device, torch.promote_types(w.dtype, matrix.dtype))
@@ -244,15 +262,15 @@ def _gradients(matrix: Matrix, w: Tensor, *, sparse: bool) -> list[tuple[Tensor,
     return grads
 
 
-@torch.no_grad()
 def _accumulate(grads: list[tuple[Tensor, Tensor]]) -> None:
     for parameter, grad in grads:
         if parameter.grad is None:
             parameter.grad = grad
         elif parameter.grad.layout == torch.strided or grad.is_sparse:
-            parameter.grad.add_(grad)
+            with torch.no_grad():
+                parameter.grad.add_(grad)
         else:
-            parameter.grad = grad.add_(densified(parameter.grad))
+            parameter.grad = grad.add_(densified(parameter.grad.detach()))
 
 
 def _comparable(first: Jacobian, other: object, name: str) -> Matrix:

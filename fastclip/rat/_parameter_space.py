@@ -6,6 +6,7 @@ x = (b - H u) / damping. H is formed a slab of rows at a time, so memory grows w
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Iterator
 
@@ -77,6 +78,17 @@ class ParameterSpace:
         system.matrix.remember_squared_norms(squared_norms)
         return solution
 
+    def solve_directly(self) -> tuple[Tensor, Tensor]:
+        """x after a fixed number of corrections, and whether its step may miss the promise."""
+        system = self.system
+        solver, b, rhs = self._normal_equations()
+        squared_norms = torch.cat(self.norms).square_()
+        *_, (x, excess, lost) = itertools.islice(self._rounds(solver, b, rhs, squared_norms), 2)
+        inexact = (lost & system.is_nonzero(b, squared_norms)).any()
+        is_finite = (squared_norms.sum() + rhs.sum() + system.scale.sum()).isfinite()
+        x = system.centered(x).where((excess <= 1) & is_finite, torch.nan)
+        return x, (inexact | ~(excess <= 1)) & is_finite
+
     def _normal_equations(self) -> tuple[Solver, Tensor, Tensor]:
         """A solver for the step's system, b, and H^T W b."""
         system, size = self.system, self.system.matrix.size
@@ -107,18 +119,19 @@ class ParameterSpace:
             step.addmm_(slab.T, self.system.weights[rows] * x[rows])
         return step
 
-    def _refine(
+    def _rounds(
         self, solver: Solver, b: Tensor, rhs: Tensor, squared_norms: Tensor
-    ) -> Solution | None:
+    ) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
         """Correct u and x together, keeping ``x = (b - H u) / damping``.
 
         The step that x gives is then off by no more than its gap from u, however poor the solver.
         Dividing by the damping magnifies the error of u, so one correction is always made.
+        Each round gives x, the gap over what is allowed, and the columns that rounding has lost.
         """
         system, damping = self.system, self.system.damping
         step, x = solver(rhs), b / damping
-        gap, last = self._subtract(x, step / damping) - step, math.inf
-        for _ in range(ROUNDS):
+        gap = self._subtract(x, step / damping) - step
+        while True:
             correction = solver(gap)
             step += damping * correction
             gap = self._subtract(x, correction) - step
@@ -128,7 +141,15 @@ class ParameterSpace:
             # A step that cancels to nothing is only known down to the rounding of its terms.
             allowed = torch.maximum(length * (PROMISED / 10), rounding)
             sizes = torch.linalg.vector_norm(gap, dim=0)
-            excess = (sizes / allowed).where(sizes != 0, 0).max()
+            yield x, (sizes / allowed).where(sizes != 0, 0).max(), lost
+
+    def _refine(
+        self, solver: Solver, b: Tensor, rhs: Tensor, squared_norms: Tensor
+    ) -> Solution | None:
+        system, last = self.system, math.inf
+        for x, excess, lost in itertools.islice(
+            self._rounds(solver, b, rhs, squared_norms), ROUNDS
+        ):
             # Once converged, -1 says that a column is lost, so that one sync brings both.
             error = system.judge(torch.where(excess <= 1, -lost.any().to(x.dtype), excess)).error
             if error <= 0:

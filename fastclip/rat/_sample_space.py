@@ -10,7 +10,7 @@ from torch import Tensor
 
 from fastclip._backends.batch import widest
 from fastclip._backends.choice import kernels_allowed
-from fastclip.rat._cholesky import Solver, factorise
+from fastclip.rat._cholesky import Solver, factorise, solver_for
 from fastclip.rat._system import MASKED, PROMISED, ROUNDS, Solution, System, norms
 
 # The estimated relative error of the step below which a solution is returned as it is. On policies
@@ -21,6 +21,9 @@ _REFINABLE = 3e-2
 # A correction this small leaves far less behind: each round gains at least a digit.
 _CONVERGED = 1e-4
 _PROBES = 3
+# An s that adds nothing to the step, and from which float64 still recovers x = y / s in full.
+_FAINTEST = 1e-100
+_NOTHING = 1e-6
 
 
 def _new_probes(rows: int, device: torch.device) -> Tensor:
@@ -50,18 +53,18 @@ class _Centered:
 
     removed: Tensor  # that combination, in the last solve
 
-    def __init__(self, system: System, solver: Solver) -> None:
+    def __init__(self, system: System, solver: Solver, scale: Tensor) -> None:
         self.solver = solver
         identity = torch.eye(system.outputs, dtype=system.wide, device=system.matrix.device)
-        self.basis = (system.shares.sqrt() * identity).flatten(0, 1)  # E, with unit columns
+        roots = (system.by_sample(scale) * system.totals.rsqrt()).where(system.totals != 0, 0)
+        self.basis = (roots * identity).flatten(0, 1)  # E, with unit columns
         self.responses = solver(self.basis)
         masked = identity * (self.basis == 0).all(0)  # an output without weight has no mean
-        self.coupling = self.basis.T @ self.responses + masked
+        self.uncouple = solver_for(self.basis.T @ self.responses + masked)
 
     def __call__(self, rhs: Tensor) -> Tensor:
         y = self.solver(rhs)
-        multipliers = torch.linalg.solve_ex(self.coupling, self.basis.T @ y).result
-        self.removed = self.responses @ multipliers
+        self.removed = self.responses @ self.uncouple(self.basis.T @ y)
         y -= self.removed
         return y.sub_(self.basis @ (self.basis.T @ y))  # what that difference left by rounding
 
@@ -72,13 +75,68 @@ class SampleSpace:
     def __init__(self, system: System) -> None:
         self.system = system
 
+    def _factorise(self, dtype: torch.dtype, scale: Tensor) -> tuple[Solver, Tensor]:
+        system = self.system
+        solver, squared_norms = factorise(system.matrix.gram(dtype), scale.view(-1), system.damping)
+        return _Centered(system, solver, scale) if system.center else solver, squared_norms
+
+    def _in_float64(self) -> tuple[Solver, Tensor, Tensor, Tensor]:
+        """A solver, the right-hand sides, s, and the rows' squared norms."""
+        system = self.system
+        scale, b = system.scale.clamp_min(_FAINTEST), system.advantages
+        solver, squared_norms = self._factorise(system.wide, scale)
+        system.matrix.remember_squared_norms(squared_norms)
+        if system.previous is not None:
+            b = b - system.centered(self._carried(system.wide))
+        return solver, scale * b, scale, squared_norms
+
+    def solve_if_easy(self) -> Solution | None:
+        """Straight in float64, if a bound on its error spares the estimate."""
+        damping = self.system.damping
+        solver, rhs, scale, squared_norms = self._in_float64()
+        y = solver(rhs)
+        lengths = torch.linalg.vector_norm(torch.stack([rhs.sub(y, alpha=damping), rhs]), dim=1)
+        condition = float(squared_norms @ self.system.weights) / damping + 1
+        rounding = condition * math.sqrt(abs(condition)) * torch.finfo(y.dtype).eps
+        is_easy = all(
+            0 <= rounding * whole < PROMISED * fitted / 10
+            for fitted, whole in zip(*lengths.tolist(), strict=True)
+        )
+        return Solution(y / scale, inexact=False) if is_easy else None
+
+    def solve_directly(self) -> tuple[Tensor, Tensor]:
+        """x from float64 alone, with no look at a value, and the largest relative error of a step.
+
+        The estimate is that of `_solve_and_estimate`, from one probe. Nothing can follow it up,
+        so it must also hold where y is nearly all damping, as it is for duplicate samples.
+        """
+        system, damping, eps = self.system, self.system.damping, torch.finfo(torch.float64).eps
+        solver, b, scale, squared_norms = self._in_float64()
+        shares = squared_norms * system.weights.view(-1)
+        probe = torch.arange(len(b), dtype=b.dtype, device=b.device).square_().cos_()
+        rhs = torch.cat([b, probe.mul_(shares.sqrt()).unsqueeze(1)], 1)
+        y = solver(rhs)
+        fitted = rhs.sub(y, alpha=damping)  # s H step, whose product with y is |step|^2
+        squares = y * y
+        if isinstance(solver, _Centered):
+            squares += 2 * solver.removed.square()
+        noise, energies, trace = shares @ squares, (y * fitted).sum(0), shares.sum()
+        # Where that product is lost in rounding, this bound is not. A step that cancels to
+        # nothing is not held to a relative error.
+        bounds = fitted.square_().addcmul_(rhs, rhs, value=_NOTHING**2).sum(0).div_(trace)
+        steps = torch.maximum(energies.sub(noise, alpha=10 * eps), bounds)
+        gain = energies[-1].abs().add_(1 + len(b) / 16)  # of the solve, and of the step's own sum
+        error = noise.div_(steps)[:-1].max().mul_(gain).sqrt_().mul_(eps)
+        # With no y to go by, the trace alone says whether the damping is lost.
+        error = torch.where(error.isnan(), trace.mul_(eps / damping), error)
+        spoilt = energies.sum().mul_(0)  # NaN if anything is not finite
+        return torch.addcdiv(spoilt, y[:, :-1], scale), error
+
     def solve(self, dtype: torch.dtype) -> Solution | None:
         """Solve with a Gram matrix of ``dtype``; None if that cannot be made accurate."""
         system = self.system
         matrix, scale, wide = system.matrix, system.scale, system.wide
-        solver, squared_norms = factorise(matrix.gram(dtype), scale[:, 0], system.damping)
-        if system.center:
-            solver = _Centered(system, solver)
+        solver, squared_norms = self._factorise(dtype, scale)
         shares = system.weights * squared_norms.unsqueeze(1)  # the undamped diagonal
         carried = self._carried(dtype)
         b = system.advantages - system.centered(carried)
@@ -111,7 +169,9 @@ class SampleSpace:
         system = self.system
         if system.previous is None:
             return torch.zeros_like(system.scale)
-        return system.matrix.matvec(system.previous.to(dtype)).to(system.wide).unsqueeze(1)
+        return (
+            system.matrix.matvec(system.previous.to(dtype=dtype)).to(dtype=system.wide).unsqueeze(1)
+        )
 
     def _steps(self, y: Tensor, dtype: torch.dtype) -> list[Tensor]:
         return self.system.steps((self.system.scale * y).to(dtype))

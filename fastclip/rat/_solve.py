@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import warnings
 from collections.abc import Iterator, Mapping
 from typing import cast
@@ -12,14 +13,21 @@ from torch import Tensor
 from fastclip._backends.batch import widest
 from fastclip._torch import in_compiled_code
 from fastclip.per_sample._jacobian import Jacobian, check_vector, from_dense, matrix_of
+from fastclip.per_sample._matrix import precision
 from fastclip.per_sample._matrix.matrix import Matrix
 from fastclip.per_sample._matrix.precision import without_autocast
+from fastclip.rat import _late
 from fastclip.rat._parameter_space import ParameterSpace
 from fastclip.rat._sample_space import SampleSpace
-from fastclip.rat._system import Solution, System
+from fastclip.rat._system import Solution, System, negative_ratio
 
 # Forming an element of H and passing over it take as long as this many multiply-adds.
 _PER_ELEMENT = 130
+# Up to so many multiply-adds, float64 costs less than an estimate of float32's error. On a device
+# that takes a wait, and this is 7 ms even where float64 runs at a 64th of 40 TFLOP/s.
+_SMALL_ON_THE_HOST, _SMALL_ON_A_DEVICE = 2**21, 2**31
+# The estimated error up to which a step straight from float64 is taken to keep the promise.
+_TRUSTED = 1e-5
 
 
 def solve(
@@ -37,6 +45,9 @@ def solve(
     the same per-sample gradients: the solver estimates its own rounding error, and refines the
     solution or starts over in float64 when float32 is not enough. If even float64 cannot hold
     the step that closely, a ``RuntimeWarning`` says so.
+
+    On an accelerator, all but large systems go straight to float64, and nothing waits for the
+    device. There a warning or an error about the data comes from a later call.
 
     Args:
         jac: H, from :func:`fastclip.per_sample.jacobian`, or as a dense (N, P) tensor, or as the
@@ -79,6 +90,7 @@ def solve(
         raise ValueError(f"damping must be positive, but is {damping}; 0.1 is the usual value")
     if columns.numel() == 0:
         return torch.zeros(advantages.shape, dtype=widest(matrix.device), device=matrix.device)
+    _tell_of_earlier_solves(matrix.device)
     with without_autocast(matrix.device):
         x, trouble = _solve(System(matrix, columns, ratio, damping, previous, center=center))
     if trouble is not None:
@@ -116,30 +128,47 @@ def by_row(ratio: Tensor, output: torch.Size) -> Tensor:
     return ratio
 
 
-def _parameters_are_cheaper(matrix: Matrix, dtype: torch.dtype) -> bool:
-    """Compare the multiply-adds of forming and factorising each system, by the bytes of each."""
+def _costs(matrix: Matrix) -> tuple[float, float]:
+    """The multiply-adds of forming and factorising the system over rows, and that over columns."""
     rows, size = matrix.rows, matrix.size
     held = sum(tensor.numel() for block in matrix.blocks if block for tensor in block.tensors())
-    by_rows = rows**2 * (min(held / rows, size) / 2 + rows / 6) * dtype.itemsize
+    by_rows = rows**2 * (min(held / rows, size) / 2 + rows / 6)
     by_parameters = size * (rows * (size / 2 + _PER_ELEMENT) + size**2 / 6)
-    by_parameters *= widest(matrix.device).itemsize
-    return rows > size and by_parameters < by_rows
+    return by_rows, by_parameters if rows > size else math.inf
 
 
-def _attempts(system: System) -> Iterator[Solution | None]:
+def _attempts(system: System, by_rows: float, by_parameters: float) -> Iterator[Solution | None]:
     """Solutions, from the cheapest to the most robust. None is one that was not accurate."""
     matrix = system.matrix
+    if by_rows <= min(by_parameters, _SMALL_ON_THE_HOST) and system.wide == torch.float64:
+        yield SampleSpace(system).solve_if_easy()
     for dtype in dict.fromkeys((matrix.working(), system.wide)):
-        if _parameters_are_cheaper(matrix, dtype):
+        if by_parameters * system.wide.itemsize < by_rows * dtype.itemsize:
             break
         yield SampleSpace(system).solve(dtype)
     if matrix.rows > matrix.size:
         yield ParameterSpace(system).solve()
 
 
+def _solve_without_waiting(system: System, *, over_rows: bool) -> Tensor:
+    if over_rows:
+        x, error = SampleSpace(system).solve_directly()
+        doubt = error - _TRUSTED
+    else:
+        x, doubt = ParameterSpace(system).solve_directly()
+    # Input that is not finite is no error: it gives NaN, as it does on the CPU.
+    _late.note(torch.stack([doubt, -system.ratio.min()]).nan_to_num_(0, 0) > 0)
+    return x
+
+
 def _solve(system: System) -> tuple[Tensor, str | None]:
     """x, and what is wrong with it."""
-    for solution in _attempts(system):
+    (by_rows, by_parameters), ratio = _costs(system.matrix), system.ratio
+    is_small = min(by_rows, by_parameters) <= _SMALL_ON_A_DEVICE
+    may_wait = precision.may_look(ratio) or (not is_small and precision.may_wait(ratio))
+    if system.wide == torch.float64 and not may_wait:
+        return _solve_without_waiting(system, over_rows=by_rows <= by_parameters), None
+    for solution in _attempts(system, by_rows, by_parameters):
         if solution is not None:
             cancelled = (
                 f"the step cancels so heavily that {system.wide} may not hold it within 1e-4"
@@ -151,3 +180,15 @@ def _solve(system: System) -> tuple[Tensor, str | None]:
         "the damping is lost in rounding beside gradients as large as these, so solve returns NaN"
     )
     return torch.full_like(system.advantages, torch.nan), lost
+
+
+def _tell_of_earlier_solves(device: torch.device) -> None:
+    inexact, negative = _late.news(device) or (False, False)
+    if inexact:
+        message = (
+            f"in an earlier solve on {device}, the gradients were so large beside the damping that "
+            "the step was NaN, or may not have been within 1e-4; raise the damping"
+        )
+        warnings.warn(message, RuntimeWarning, stacklevel=3)
+    if negative:
+        raise negative_ratio(f"was in an earlier solve on {device}, which returned NaN")

@@ -26,6 +26,13 @@ ROUNDS = 4
 MASKED = 1e-12
 
 
+def negative_ratio(detail: str) -> ValueError:
+    return ValueError(
+        f"ratio must not be negative, but {detail}; "
+        "pass exp(new log-probability - old log-probability)"
+    )
+
+
 class Solution(NamedTuple):
     x: Tensor
     inexact: bool  # its step may miss the promise
@@ -63,7 +70,7 @@ class System:
         self.previous = previous
         if center:
             weights = self.by_sample(self.weights)
-            total = weights.sum(0)
+            self.totals = total = weights.sum(0)
             self.shares = (weights / total).where(total != 0, 0)  # (N, K, 1): of each output's mean
             # A constant then leaves exact zeros, and not rounding errors to be solved for.
             grouped = self.by_sample(advantages)
@@ -94,10 +101,7 @@ class System:
         masked = (self.scale < MASKED).any()
         estimate, is_negative, has_masked = torch.stack([error, negative, masked]).tolist()
         if is_negative:
-            raise ValueError(
-                f"ratio must not be negative, but holds {float(self.ratio[self.ratio < 0].min())}; "
-                "pass exp(new log-probability - old log-probability)"
-            )
+            raise negative_ratio(f"holds {float(self.ratio[self.ratio < 0].min())}")
         return Verdict(estimate, bool(has_masked))
 
     def steps(self, weights: Tensor) -> list[Tensor]:

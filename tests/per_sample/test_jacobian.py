@@ -431,7 +431,7 @@ def test_a_dense_matrix_that_cannot_fit_is_refused():
         (lambda m, x: jacobian(nn.Linear(2, 1), m, x), ValueError, "depends on no trainable"),
         (lambda m, x: jacobian(m, m.requires_grad_(False), x), ValueError, "no trainable"),
         (lambda m, x: jacobian(m, nn.LazyLinear(1), x), ValueError, "not initialised"),
-        (lambda m, x: jacobian(m, bag(z=torch.ones(1) * 1j), x), TypeError, "real, dense"),
+        (lambda m, x: jacobian(m, bag(z=torch.ones(1).to_sparse()), x), TypeError, "dense param"),
         (lambda m, x: jacobian(lambda s: 1 / 0, m, x), ZeroDivisionError, "division"),
         (lambda m, x: jacobian(m, m, x).matvec(x[0]), ValueError, r"v must have shape \(3,\)"),
         (lambda m, x: jacobian(m, m, x).rmatvec([1] * 4), TypeError, "w must be a real tensor"),

@@ -1,6 +1,5 @@
 """rat.solve against float64 algebra, from the ordinary case to the singular one."""
 
-import contextlib
 import warnings
 
 import pytest
@@ -387,21 +386,11 @@ def test_an_empty_batch(outputs, center):
     assert solve(torch.zeros(0, 5), nothing, center=center).shape == (0,)
 
 
-@pytest.mark.parametrize("size", [4, 200], ids=["parameter space", "sample space"])
-def test_a_centred_solve_looks_at_the_device_once(size, monkeypatch):
-    looks = []
-    monkeypatch.setattr(torch.Tensor, "tolist", lambda each: looks.append(each) or [0.0] * 3)
-    dense = torch.ones(90, size, device="meta")  # where any other look at a value raises
-    assert solve(dense, dense[:, 0], ratio=dense[:, 0], previous=dense[0], center=True).is_meta
-    assert len(looks) == 1
-
-
 def test_a_call_on_fake_tensors_leaves_nothing_behind():
     jac, model, advantages, ratio, previous = problem(samples=37)  # a size that is new to any cache
     with FakeTensorMode(allow_non_fake_inputs=True), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Accessing the data pointer")
         for given in (torch.randn(37, 200), jac):
-            with contextlib.suppress(RuntimeError):  # the verdict needs values
-                solve(given, torch.randn(37))
+            assert solve(given, torch.randn(37)).shape == (37,)
     jac.backward(torch.zeros(37).double())
     check_step(jac, model, advantages, ratio, previous, 0.1)

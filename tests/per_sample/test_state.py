@@ -3,6 +3,7 @@
 import importlib
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -195,6 +196,8 @@ def test_another_thread_may_train_a_batch_norm_meanwhile():
         (torch._C._dynamo.eval_frame, "get_eval_frame_callback"),
         (torch._C, "_DisableFuncTorch"),
         (torch, "_weight_norm"),
+        (torch._functorch.vmap, "vmap_increment_nesting"),
+        (torch.autograd.function, "_is_setup_context_defined"),
         (nn.modules.batchnorm, "_BatchNorm"),
     ],
 )
@@ -211,3 +214,52 @@ def test_a_missing_private_name_costs_only_speed(owner, name, monkeypatch, reque
     model = nn.Sequential(mlp(2, 2), nn.BatchNorm1d(3))
     with pytest.raises(ValueError, match="batch statistics"):
         jacobian(model, model, torch.ones(2, 3, 2))
+
+
+class Keeper:
+    """A plain object, as the distribution of a Stable-Baselines3 policy is."""
+
+    def __init__(self):
+        self.last, self.history = None, {"outputs": []}
+
+
+@every_way
+@pytest.mark.parametrize("nest", [lambda x: x, lambda x: ([{"a": SimpleNamespace(b=x)}],)])
+def test_plain_objects_under_a_module_end_as_after_one_forward_pass(nest, wrap, chunk_size):
+    model, keeper, x = nn.Linear(4, 2), Keeper(), torch.randn(5, 4)
+    model.kept, keeper.owner = nest(keeper), model
+
+    def fn(x):
+        keeper.last = torch.distributions.Normal(model(x), 1.0)
+        keeper.history["outputs"].append(keeper.last.mean.detach())
+        return keeper.last.log_prob(torch.zeros(())).sum(-1)
+
+    jacobian(wrap(fn), model, x, chunk_size=chunk_size)
+    torch.testing.assert_close(keeper.last.mean, model(x))
+    torch.testing.assert_close(keeper.history, {"outputs": [model(x)]})
+
+
+def test_a_plain_object_that_gets_no_tensor_is_not_the_models():
+    model = nn.Linear(4, 1)
+    model.log = SimpleNamespace(lines=[], table=torch.ones(1))
+    jacobian(lambda x: model.log.lines.append("called") or model(x), model, torch.ones(3, 4))
+    assert model.log.lines == ["called"]
+
+
+def test_a_stable_baselines3_policy_keeps_a_live_distribution():
+    policies = pytest.importorskip("stable_baselines3.common.policies")
+    box = pytest.importorskip("gymnasium").spaces.Box(-1, 1, (3,))
+    policy, (x, action) = policies.ActorCriticPolicy(box, box, lambda _: 0.1), torch.randn(2, 5, 3)
+    jac = jacobian(lambda *sample: policy.evaluate_actions(*sample)[1], policy, x, action)
+    torch.testing.assert_close(policy.action_dist.log_prob(action), jac.output)
+
+
+def test_what_is_wrapped_during_a_call_is_put_back():
+    def wrapped():
+        scripts = [vars(kind)["__call__"] for kind in (torch.ScriptFunction, torch.ScriptMethod)]
+        return [*scripts, torch.autograd.function._is_setup_context_defined]
+
+    model, before = nn.Linear(1, 1), wrapped()
+    with pytest.raises(ZeroDivisionError):
+        jacobian(lambda x: 1 / 0, model, torch.ones(2, 1))
+    assert wrapped() == before

@@ -10,17 +10,19 @@ from typing import Any, cast
 
 import torch
 from torch import Tensor
+from torch.nn.parallel import DistributedDataParallel
 
 from fastclip import _torch
 from fastclip._torch import in_compiled_code
 from fastclip.per_sample._capture import batch_norm
-from fastclip.per_sample._capture.eager import run_compiled_code_eagerly
 from fastclip.per_sample._capture.passes import Pass, matrix_without_rows
 from fastclip.per_sample._capture.problem import Model, Problem, Samples
-from fastclip.per_sample._capture.recorder import summarize
 from fastclip.per_sample._capture.state import ModelState
-from fastclip.per_sample._jacobian import Jacobian
+from fastclip.per_sample._capture.visibility import everything_in_sight, summarize
+from fastclip.per_sample._jacobian import Jacobian, matrix_of
+from fastclip.per_sample._matrix import precision
 from fastclip.per_sample._matrix.join import Joiner
+from fastclip.per_sample._matrix.matrix import Matrix
 from fastclip.per_sample._matrix.precision import without_autocast
 from fastclip.per_sample._rewrites.branches import SamplesDisagree
 from fastclip.per_sample._rewrites.derivatives import DerivativeTaken
@@ -69,7 +71,7 @@ def jacobian(
             way, and returns K elements, each of which gets a row. Means over the batch would see
             only that sample.
         model: A module, or an iterable of parameters. The trainable ones are the columns of H,
-            flattened in that order.
+            flattened in that order. A complex element has two, its real and imaginary parts.
         *batch: Tensors with N samples along dimension 0, or dicts, lists or tuples of them.
         has_aux: ``fn`` returns ``(output, aux)``, where ``aux`` is a tensor or a container of them.
         chunk_size: How many samples to run at once, which bounds the activations held.
@@ -83,13 +85,13 @@ def jacobian(
 
     Example:
         >>> jac = jacobian(lambda x, y: F.mse_loss(model(x), y), model, inputs, targets)
-        >>> jac.backward((1.0 / jac.norms()).clamp(max=1.0) / len(inputs))
+        >>> jac.backward((1.0 / jac.norms()).clamp(max=1.0).nan_to_num(0.0) / len(inputs))
     """
     if in_compiled_code():
         eager = torch.compiler.disable(jacobian)
         return cast(Jacobian, eager(fn, model, *batch, has_aux=has_aux, chunk_size=chunk_size))
     capture = _Capture(Problem(fn, model, batch, has_aux=has_aux, chunk_size=chunk_size))
-    with torch.inference_mode(mode=False), torch.enable_grad(), run_compiled_code_eagerly():
+    with torch.inference_mode(mode=False), torch.enable_grad(), everything_in_sight():
         jac = capture.run()
     for message in capture.warnings:
         warnings.warn(message, stacklevel=2)
@@ -99,6 +101,8 @@ def jacobian(
 class _Results:
     """Gathers the passes of one call."""
 
+    _matrix: Matrix
+
     def __init__(self, problem: Problem) -> None:
         self._problem = problem
         self._joiner: Joiner | None = None
@@ -107,11 +111,15 @@ class _Results:
 
     def add(self, done: Pass, samples: Samples) -> None:
         problem, outputs = self._problem, done.output.shape[1]
-        values = (done.output.detach(), done.aux)
+        values = (done.output, done.aux)
+        self.random |= done.random
+        self.strays.update({id(stray): stray for stray in done.strays})
+        if done.output.shape == (problem.samples, 1):  # There is nothing to join.
+            self._values, (self._matrix,) = values, done.matrices()
+            return
         shapes = {path: tuple(t.shape[1:]) for path, t in named_tensors(values, "result")}
         if self._joiner is None:
-            if len(done.output) < problem.samples or outputs > 1:
-                done.check_memory()
+            done.check_memory()
             self._shapes = shapes
             self._joiner = Joiner(problem.samples, problem.samples * outputs)
             self._values = map_tensors(lambda t: t.new_empty(problem.samples, *t.shape[1:]), values)
@@ -123,8 +131,6 @@ class _Results:
         wholes = dict(named_tensors(self._values, "result"))
         for path, piece in named_tensors(values, "result"):
             wholes[path][samples] = piece.to(wholes[path])
-        self.random |= done.random
-        self.strays.update({id(stray): stray for stray in done.strays})
         for k, matrix in enumerate(done.matrices()):
             if isinstance(samples, slice):
                 rows: Samples = slice(samples.start * outputs + k, samples.stop * outputs, outputs)
@@ -134,16 +140,16 @@ class _Results:
                 self._joiner.add(matrix, rows)
 
     def finish(self) -> Jacobian:
-        assert self._joiner is not None
-        with without_autocast(self._problem.device):
-            matrix = self._joiner.finish()
-        if not any(matrix.blocks):
+        if self._joiner is not None:
+            with without_autocast(self._problem.device):
+                self._matrix = self._joiner.finish()
+        if not any(self._matrix.blocks):
             raise ValueError(
                 "the result of fn depends on no trainable parameter of model; check that fn calls "
                 "this model, outside no_grad() and without detaching"
             )
         output, aux = self._values
-        return Jacobian(output.squeeze(1), matrix, aux)
+        return Jacobian(output.squeeze(1), self._matrix, aux)
 
 
 class _Capture:
@@ -156,7 +162,10 @@ class _Capture:
 
     def run(self) -> Jacobian:
         problem = self._problem
-        with batch_norm.guard(problem.module), self._state.watching(problem.module):
+        modules = None if problem.module is None else [*problem.module.named_modules()]
+        with contextlib.ExitStack() as hooks:
+            batch_norm.guard(modules or (), hooks)
+            self._state.watch(modules, hooks)
             try:
                 if not problem.samples:
                     return self._empty()
@@ -165,6 +174,9 @@ class _Capture:
                 self._state.restore()
                 raise
         jac = results.finish()
+        for owner in self._state.modules:
+            if isinstance(owner[1], DistributedDataParallel):
+                matrix_of(jac).replicated_by = batch_norm.label(*owner)
         self._move_state(None if results.random else jac.output)
         if results.strays:
             shapes = [tuple(stray.shape) for stray in results.strays.values()]
@@ -223,12 +235,9 @@ class _Capture:
             splits = 8 + step // 8  # with more, the loop is faster
             while pending:
                 samples = pending.pop()
-                index = (
-                    torch.arange(start, chunk.stop, device="cpu") if samples is chunk else samples
-                )
-                assert isinstance(index, Tensor)
+                count = len(samples) if isinstance(samples, Tensor) else chunk.stop - start
                 try:
-                    results.add(self._one_pass(samples, len(index)), samples)
+                    results.add(self._one_pass(samples, count), samples)
                 except DerivativeTaken:
                     self._tap_layers = False
                     pending.append(samples)
@@ -236,6 +245,11 @@ class _Capture:
                 except SamplesDisagree as branch:
                     if (splits := splits - 1) < 0:
                         raise NotImplementedError("the samples take too many branches") from None
+                    index = (
+                        samples
+                        if isinstance(samples, Tensor)
+                        else torch.arange(start, chunk.stop, device="cpu")
+                    )
                     pending += [index[branch.outcomes], index[~branch.outcomes]]
                     problem.start_over()
                 self._state.restore()
@@ -254,7 +268,7 @@ class _Capture:
         with contextlib.suppress(Exception):  # zeros need not be a valid sample
             done = Pass(problem, self._state).run_alone(zeros)
             like = next(done.matrices())
-            output = done.output.detach()[:0].squeeze(1)
+            output = done.output[:0].squeeze(1)
             aux = map_tensors(lambda tensor: tensor[:0], done.aux)
         self._state.restore()
         return Jacobian(output, matrix_without_rows(problem, like), aux)
@@ -294,7 +308,7 @@ class _Capture:
 
 def _differ(whole: Tensor, by_sample: Tensor) -> bool:
     """Whether fn's result on the batch is not that of its samples, nor their sum or mean."""
-    if not by_sample.is_floating_point() or by_sample.is_meta:
+    if not by_sample.is_floating_point() or not precision.may_wait(by_sample):
         return False
     tolerance = max(1e-3, torch.finfo(by_sample.dtype).eps ** 0.5)
     rows, whole = by_sample.float(), whole.float().flatten()

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterable
 from typing import Any, NoReturn
 
 import torch
@@ -31,20 +31,17 @@ def label(name: str, module: nn.Module) -> str:
     return f"module '{name or 'model'}' ({getattr(module, 'original_name', type(module).__name__)})"
 
 
-@contextlib.contextmanager
-def guard(model: nn.Module | None) -> Iterator[None]:
+def guard(modules: Iterable[tuple[str, nn.Module]], hooks: contextlib.ExitStack) -> None:
     """Raise when such a module is called, before it counts the batch or moves its statistics."""
-    with contextlib.ExitStack() as hooks:
-        for name, module in model.named_modules() if model is not None else ():
-            if isinstance(module, torch.jit.ScriptModule):  # takes no hooks, and hides its calls
-                if "BatchNorm" in module.original_name and _uses_batch(module):
-                    _refuse(label(name, module))
-            elif isinstance(module, _torch.BatchNorm) and _uses_batch(module):
-                refuse = functools.partial(
-                    _refuse_in_thread, threading.get_ident(), label(name, module)
-                )
-                hooks.enter_context(module.register_forward_pre_hook(refuse))
-        yield
+    for name, module in modules:
+        if isinstance(module, torch.jit.ScriptModule):  # takes no hooks, and hides its calls
+            if "BatchNorm" in module.original_name and _uses_batch(module):
+                _refuse(label(name, module))
+        elif isinstance(module, _torch.BatchNorm) and _uses_batch(module):
+            refuse = functools.partial(
+                _refuse_in_thread, threading.get_ident(), label(name, module)
+            )
+            hooks.enter_context(module.register_forward_pre_hook(refuse))
 
 
 def _uses_batch(module: nn.Module) -> bool:

@@ -9,18 +9,18 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from fastclip import _torch
 from fastclip._backends.memory import densified
 from fastclip.per_sample._capture.problem import Problem, Samples
 from fastclip.per_sample._capture.recorder import Recorder
 from fastclip.per_sample._capture.state import ModelState
+from fastclip.per_sample._capture.visibility import refusals
 from fastclip.per_sample._matrix.blocks import Stored
-from fastclip.per_sample._matrix.forms import worth_factoring
 from fastclip.per_sample._matrix.matrix import LinearLayer, Matrix, factors_wanted
 from fastclip.per_sample._matrix.patches import Factors
-from fastclip.per_sample._matrix.precision import without_autocast
 from fastclip.per_sample._taps.tracker import Tracker
 from fastclip.per_sample._taps.uses import OtherUse, ParameterSum, Use
-from fastclip.per_sample._trees import map_tensors, named_tensors, with_tensors
+from fastclip.per_sample._trees import map_tensors
 
 # Stored layers keep their factors too if all take no more, for a K-FAC that is made afterwards.
 _SPARE_FACTOR_BYTES = 16 * 2**20
@@ -42,7 +42,7 @@ class Pass:
     """Runs ``fn``, and then gives H's rows for each of its outputs.
 
     Attributes:
-        output: (samples, K), still attached.
+        output: (samples, K).
         aux: The auxiliary values, with the samples along dimension 0.
         random: Whether ``fn`` may have drawn random numbers.
         strays: Trainable parameters that ``fn`` used, though they are not the model's.
@@ -56,22 +56,23 @@ class Pass:
         self._problem, self._state = problem, state
 
     def run_vmapped(self, samples: Samples, count: int, *, tap_layers: bool) -> Pass:
-        problem, aux_tree = self._problem, []
-
-        def run(*tensors: Tensor) -> list[Tensor]:
+        problem = self._problem
+        whole = count == problem.samples and isinstance(samples, slice)
+        batch = problem.arguments(lambda x: (x if whole else x[samples]).unsqueeze(1))
+        _torch.load_vmap_rules()
+        with (
+            # A fused TorchScript kernel cannot take vmap's tensors.
+            torch.jit.optimized_execution(should_optimize=False),  # type: ignore[attr-defined]
+            _torch.vmap_level(count, "different"),
+        ):
             tracker = self._new_tracker(count, tap_layers=tap_layers)
-            output, aux = self._call(tracker, with_tensors(problem.batch, tensors))
-            if self._recorder.failure is not None:  # one sample might not have taken that branch
-                raise NotImplementedError(f"it caught an error: {self._recorder.failure}")
-            aux_tree.append(map_tensors(lambda tensor: tensor, aux))
-            return [output, *(tensor for _, tensor in named_tensors(aux, "aux"))]
-
-        batch = problem.arguments(lambda tensor: tensor[samples].unsqueeze(1))
-        # A fused TorchScript kernel cannot take vmap's tensors.
-        with torch.jit.optimized_execution(should_optimize=False):  # type: ignore[attr-defined]
-            tensors = [tensor for _, tensor in named_tensors(batch, "batch")]
-            self.output, *aux = torch.vmap(run, randomness="different")(*tensors)
-        self._survey(with_tensors(aux_tree[0], aux))
+            output, aux = self._call(tracker, map_tensors(tracker.lift, batch))
+            if failures := self._recorder.failures:  # one sample might not have taken that branch
+                raise NotImplementedError(f"it caught an error: {failures[0]}")
+            output = tracker.lower(output, "fn, as its result")
+            aux = map_tensors(lambda tensor: tracker.lower(tensor, "fn, as its result"), aux)
+        self._hooked |= problem.node_hooked.keys()
+        self._survey(output, aux)
         if self._direct:
             raise NotImplementedError(
                 f"parameter '{problem.names[self._direct[0]]}' is used out of its sight (in "
@@ -82,8 +83,9 @@ class Pass:
 
     def run_alone(self, sample: tuple[Any, ...]) -> Pass:
         output, aux = self._call(self._new_tracker(1), sample)
-        self.output = output.unsqueeze(0)
-        self._survey(map_tensors(lambda tensor: tensor.unsqueeze(0), aux))
+        self._problem.node_hooked = self._problem.find_node_hooks()  # fn may have added some
+        self._hooked |= self._problem.node_hooked.keys()
+        self._survey(output.unsqueeze(0), map_tensors(lambda tensor: tensor.unsqueeze(0), aux))
         self._direct = sorted({*self._direct, *self._hooked})
         return self
 
@@ -95,19 +97,21 @@ class Pass:
 
     def _call(self, tracker: Tracker, sample: tuple[Any, ...]) -> tuple[Tensor, Any]:
         self._tracker, self._recorder = tracker, Recorder(self._problem.module, tracker)
+        token = refusals.set(self._recorder.failures)
         try:
             with self._recorder:
                 result = self._problem.fn(*sample)
-                output, aux = self._problem.split_result(result)  # it may be a bare parameter
         finally:
+            refusals.reset(token)
             self._state.compare |= self._recorder.touched_data
         self._hooked, self.random = tracker.hooked(), self._recorder.branches.drawn
-        return output, aux
+        return self._problem.split_result(result)
 
-    def _survey(self, aux: Any) -> None:
-        problem = self._problem
+    def _survey(self, output: Tensor, aux: Any) -> None:
+        problem, self._attached = self._problem, output
+        self.output = output.detach().reshape(self._tracker.samples, -1).clone()
         self.aux = map_tensors(lambda tensor: tensor.detach().clone(), aux)
-        self._found = self._tracker.tape.survey(self.output)
+        self._found = self._tracker.tape.survey(output)
         self._direct = problem.among(self._found.leaves)
         self._others = [leaf for leaf in self._found.leaves if id(leaf) not in problem.positions]
         self.strays = [leaf for leaf in self._others if isinstance(leaf, nn.Parameter)]
@@ -118,7 +122,7 @@ class Pass:
         sizes = {
             at: tracker.source_sizes[at]
             for at, size in tracker.factor_sizes.items()
-            if worth_factoring(size, parameters[at].shape)
+            if self._problem.worth_factoring(size, parameters[at].shape)
         }
         self._problem.reserve_outputs(self.output.shape[1], sizes)
 
@@ -129,7 +133,7 @@ class Pass:
         stored = [
             position
             for position, size in tracker.factor_sizes.items()
-            if not worth_factoring(size, problem.parameters[position].shape)
+            if not problem.worth_factoring(size, problem.parameters[position].shape)
         ]
         problem.reserve([*stored, *self._direct])
         spare = sum(tracker.source_sizes[position] for position in stored) * problem.dtype.itemsize
@@ -137,26 +141,29 @@ class Pass:
         if spare * problem.samples * outputs > _SPARE_FACTOR_BYTES:
             dropped = {at for at in stored if not factors_wanted(problem.parameters[at])}
         for k in range(outputs):
-            sums = self._backward(self.output[:, k].sum(), dropped, last=k == outputs - 1)
-            with without_autocast(problem.device):
-                matrix = self._matrix(sums)
-            yield matrix
+            column = self._attached
+            if outputs > 1:
+                column = column.reshape(self.output.shape)[:, k]
+            yield self._matrix(self._backward(column.sum(), dropped, last=k == outputs - 1))
 
     def _backward(self, total: Tensor, dropped: set[int], *, last: bool) -> dict[int, ParameterSum]:
         problem, tracker = self._problem, self._tracker
         sums: dict[int, ParameterSum] = {}
 
-        def add(position: int, part: Use) -> None:
+        def add(position: int, use: Use) -> None:
             if position not in sums:
-                shape, keep = problem.parameters[position].shape, position not in dropped
-                sums[position] = ParameterSum(shape, tracker.samples, keep_factors=keep)
-            with without_autocast(problem.device):
-                sums[position].add(part)
+                sums[position] = ParameterSum(
+                    problem.parameters[position].shape,
+                    tracker.samples,
+                    problem.worth_factoring,
+                    keep_factors=position not in dropped,
+                )
+            sums[position].add(use)
 
-        def take(position: int, part: Use) -> None:
+        def take(position: int, use: Use) -> None:
             # Backward skips a parameter that is left frozen, and a direct gradient has every use.
             if problem.parameters[position].requires_grad and position not in direct:
-                add(position, part)
+                add(position, use)
 
         direct = set(self._direct)
         if tracker.vmapped:
@@ -176,6 +183,8 @@ class Pass:
             added = [problem.parameters[position].grad for position in hidden]
         for at, grad in (*zip(self._direct, grads, strict=False), *zip(hidden, added, strict=True)):
             if grad is not None:
+                for hook in problem.node_hooked.get(at, ()):
+                    (grad,) = hook((grad,)) or (grad,)
                 reason = (
                     "hooked" if at in self._hooked else "not seen in a linear or embedding layer"
                 )
@@ -188,10 +197,9 @@ class Pass:
         blocks = [sums[at].block() if at in sums else None for at in range(len(problem.names))]
         layers, dropped = [], []
         for at, own in sorted(sums.items()):
-            block = blocks[at]
-            uses = [block] if isinstance(block, Factors) else own.kept
             if not own.only_products:
                 continue
+            uses = [block] if isinstance(block := blocks[at], Factors) else own.kept
             if uses is None:
                 dropped.append(at)
             elif len({use.groups for use in uses}) == 1:
@@ -203,8 +211,7 @@ class Pass:
 
 
 def _matrix_for(problem: Problem, count: int, blocks: Any, **fields: Any) -> Matrix:
-    names, parameters = problem.names, problem.parameters
-    sizes = [parameter.numel() for parameter in parameters]
+    names, sizes, parameters = problem.names, problem.sizes, problem.parameters
     return Matrix(
         count, count, names, sizes, blocks, problem.dtype, problem.device, parameters, **fields
     )
@@ -213,9 +220,9 @@ def _matrix_for(problem: Problem, count: int, blocks: Any, **fields: Any) -> Mat
 def matrix_without_rows(problem: Problem, like: Matrix | None) -> Matrix:
     """An H of no samples, which uses the parameters that ``like`` does, or else all."""
     blocks = [
-        Stored(torch.empty(0, p.numel(), dtype=problem.dtype, device=problem.device), "no samples")
+        Stored(torch.empty(0, size, dtype=problem.dtype, device=problem.device), "no samples")
         if like is None or like.blocks[at]
         else None
-        for at, p in enumerate(problem.parameters)
+        for at, size in enumerate(problem.sizes)
     ]
     return _matrix_for(problem, 0, blocks, sparse=like.sparse if like else ())

@@ -12,7 +12,8 @@ from fastclip import _torch
 from fastclip._arguments import as_count
 from fastclip._clip.flat import refuse_dtensor
 from fastclip.per_sample._matrix import memory
-from fastclip.per_sample._taps.tape import Tape
+from fastclip.per_sample._matrix.forms import columns, worth_factoring
+from fastclip.per_sample._taps.tape import Tape, accumulator_hooks
 from fastclip.per_sample._trees import map_tensors, named_tensors
 
 Model = nn.Module | Iterable[Tensor] | Iterable[tuple[str, Tensor]]
@@ -47,13 +48,13 @@ def _trainable(model: Model) -> list[tuple[str, Tensor]]:
             )
         if not parameter.requires_grad:
             continue
-        refuse_dtensor(parameter, f"parameter '{name}'")
-        if nn.parameter.is_lazy(parameter):
-            raise ValueError(f"parameter '{name}' is not initialised; run the model once first")
-        if parameter.is_complex() or parameter.layout != torch.strided:
+        if type(parameter) is not nn.Parameter:
+            refuse_dtensor(parameter, f"parameter '{name}'")
+            if nn.parameter.is_lazy(parameter):
+                raise ValueError(f"parameter '{name}' is not initialised; run the model once first")
+        if parameter.layout != torch.strided:
             raise TypeError(
-                f"parameter '{name}' is {parameter.dtype} with layout {parameter.layout}; "
-                "jacobian takes real, dense parameters"
+                f"parameter '{name}' has layout {parameter.layout}; jacobian takes dense parameters"
             )
         if not parameter.is_leaf:
             raise ValueError(f"'{name}' was computed from other tensors; pass those instead")
@@ -89,17 +90,20 @@ class Problem:
         self.names = [name for name, _ in named]
         self.parameters = [parameter for _, parameter in named]
         self.positions = {id(p): position for position, p in enumerate(self.parameters)}
-        self.samples = self._count_samples()
+        self.sizes = [*map(columns, self.parameters)]
+        tensors = dict(named_tensors(self.batch, "batch"))
+        self.samples = self._count_samples(tensors)
         self.device = self.parameters[0].device
-        double = any(parameter.dtype == torch.float64 for parameter in self.parameters)
+        double = {torch.float64, torch.complex128} & {p.dtype for p in self.parameters}
         self.dtype = torch.float64 if double else torch.float32
-        self.inputs_require_grad = any(t.requires_grad for _, t in named_tensors(self.batch, ""))
-        self._outputs = 1  # elements that fn returns for a sample, once it has run
+        self.inputs_require_grad = any(tensor.requires_grad for tensor in tensors.values())
+        self.node_hooked = self.find_node_hooks()  # now, while it is cheap: no graph holds them yet
+        self.outputs = 1  # elements that fn returns for a sample, once it has run
         self._reserved: set[int] = set()
 
-    def _count_samples(self) -> int:
+    def _count_samples(self, tensors: Mapping[str, Tensor]) -> int:
         shapes = []
-        for path, tensor in named_tensors(self.batch, "batch"):
+        for path, tensor in tensors.items():
             if tensor.grad_fn is not None and (used := self.among(Tape().survey(tensor).leaves)):
                 raise ValueError(
                     f"{path} was computed from parameter '{self.names[used[0]]}'; detach it if "
@@ -113,6 +117,13 @@ class Problem:
             )
         return shapes[0][0]
 
+    def find_node_hooks(self) -> dict[int, list[Callable[..., Any]]]:
+        found = enumerate(map(accumulator_hooks, self.parameters))
+        return {position: hooks for position, hooks in found if hooks}
+
+    def worth_factoring(self, held: int, shape: Sequence[int]) -> bool:
+        return worth_factoring(held, shape, self.samples * self.outputs, self.device)
+
     def among(self, leaves: Iterable[Tensor]) -> list[int]:
         """The positions of the parameters among ``leaves`` that are trainable now."""
         trainable = [id(leaf) for leaf in leaves if leaf.requires_grad]
@@ -122,15 +133,17 @@ class Problem:
         """Copies of ``take`` of each tensor, since fn may write to them and then run again."""
 
         def copied(tensor: Tensor) -> Tensor:
+            if not tensor.requires_grad:
+                return take(tensor).clone()
             copy = take(tensor.detach()).clone()
-            if not (tensor.requires_grad and self.inputs_require_grad):
+            if not self.inputs_require_grad:
                 return copy
             return copy.requires_grad_() if tensor.is_leaf else copy.requires_grad_().clone()
 
         return map_tensors(copied, self.batch)
 
     def split_result(self, result: Any) -> tuple[Tensor, Any]:
-        """What ``fn`` returned for one sample, as a vector and the auxiliary values."""
+        """What ``fn`` returned for one sample, as the output and the auxiliary values."""
         output, aux = result, None
         if self.has_aux:
             if not isinstance(result, (tuple, list)) or len(result) != 2:
@@ -149,23 +162,20 @@ class Problem:
             )
         if output.numel() == 0:
             raise ValueError(f"fn must return some elements, not shape {tuple(output.shape)}")
-        return output.reshape(-1), aux
+        return output, aux
 
     def reserve(self, positions: Iterable[int]) -> None:
         """Refuse now if these parameters cannot be stored beside the others that will be."""
         if self._reserved.issuperset(positions := set(positions)):
             return
         self._reserved |= positions
-        needs = {
-            self.names[at]: self.parameters[at].numel() * self.dtype.itemsize
-            for at in sorted(self._reserved)
-        }
+        needs = {self.names[at]: self.sizes[at] * self.dtype.itemsize for at in self._reserved}
         in_flight = min(self.chunk_size or self.samples, self.samples)
-        memory.require_stored(self.device, self.samples * self._outputs, in_flight, needs)
+        memory.require_stored(self.device, self.samples * self.outputs, in_flight, needs)
 
     def reserve_outputs(self, outputs: int, factor_sizes: Mapping[int, int]) -> None:
         """Refuse now if ``outputs`` rows a sample cannot be held, with factors of these sizes."""
-        self._outputs, rows = outputs, self.samples * outputs
+        self.outputs, rows = outputs, self.samples * outputs
         stored, self._reserved = self._reserved, set()
         self.reserve(stored)
         needs = {self.names[at]: rows * n * self.dtype.itemsize for at, n in factor_sizes.items()}

@@ -13,6 +13,7 @@ from torch.overrides import TorchFunctionMode
 
 from fastclip import _torch
 from fastclip.per_sample._capture import batch_norm
+from fastclip.per_sample._capture.visibility import summarize
 from fastclip.per_sample._rewrites import attention, derivatives, misbatched, recurrent
 from fastclip.per_sample._rewrites.branches import Branches
 from fastclip.per_sample._taps import embedding, linear, norms
@@ -74,20 +75,22 @@ _LOWERED: _Handlers = {
 }
 
 
-def summarize(error: Exception) -> str:
-    lines = str(error).strip().splitlines() or [type(error).__name__]
-    if "TorchScript interpreter" in lines[0]:  # a traceback follows, and ends with the cause
-        return f"in TorchScript, {lines[-1]}"
-    return lines[0]
+_BATCH_NORMS = (F.batch_norm, torch.batch_norm)
+# What needs a look even if no parameter is among its arguments.
+_SPECIAL = {*_LOOKUPS, *_REWRITES, *_LOWERED, *_AUTOGRAD_FLAGS, *_BATCH_NORMS}
+_SPECIAL |= {_GRAD_FN, _GET_DATA, _SET_DATA, _torch.is_all_true}
 
 
 def _is_attribute(func: _Function) -> bool:
     return getattr(func, "__name__", None) == "__get__"
 
 
-def _name(func: _Function) -> str:
+@functools.lru_cache(maxsize=1024)
+def _describe(func: _Function) -> tuple[str, bool]:
+    """Its name, and whether it is special."""
     named = getattr(func, "__self__", None) if _is_attribute(func) else func
-    return getattr(named, "__name__", type(func).__name__)
+    name = getattr(named, "__name__", type(func).__name__)
+    return name, func in _SPECIAL or name in misbatched.SUSPECTS or Branches.follows(name)
 
 
 def _is_transpose(name: str, args: _Arguments) -> bool:
@@ -105,7 +108,7 @@ class Recorder(TorchFunctionMode):
     def __init__(self, model: nn.Module | None, tracker: Tracker) -> None:
         super().__init__()
         self.used_without_grad: set[int] = set()
-        self.failure: str | None = None  # the first error, which fn may have caught
+        self.failures: list[str] = []  # errors, which fn may have caught
         self.touched_data = False  # a write through .data raises no version counter
         self.branches = Branches(tracker)
         self._model, self._tracker = model, tracker
@@ -117,17 +120,20 @@ class Recorder(TorchFunctionMode):
         args: _Arguments = (),
         kwargs: dict[str, Any] | None = None,
     ) -> Any:
-        name, kwargs = _name(func), kwargs or {}
+        (name, special), kwargs = _describe(func), kwargs or {}
+        positions = self._tracker.positions((*args, *kwargs.values()) if kwargs else args)
         try:
-            result = self._run(func, name, types, args, kwargs)
+            if special or positions:
+                result = self._run(func, name, types, args, kwargs, positions)
+            else:
+                result = func(*args, **kwargs)
         except (AttributeError, TypeError):  # Python's own protocols, which no value decides
             raise
         except Exception as error:
-            self.failure = self.failure or summarize(error)
+            self.failures.append(summarize(error))
             raise
-        if func is _torch.is_all_true and not result:  # one answer for all of vmap's samples
-            self.failure = self.failure or "a sample failed a check of its arguments"
-        self.branches.note(name, args, result)
+        if special or self.branches.drawn:
+            self.branches.note(name, args, result)
         return result
 
     def _run(
@@ -137,26 +143,32 @@ class Recorder(TorchFunctionMode):
         types: Sequence[type],
         args: _Arguments,
         kwargs: dict[str, Any],
+        positions: list[int],
     ) -> Any:
         tracker = self._tracker
         nested = tracker.inside_another_transform()
         if func in _AUTOGRAD_FLAGS and not nested:
             return func(unwrapped(args[0]))
+        if func is _torch.is_all_true:  # one answer for all of vmap's samples
+            if not (result := func(*args)):
+                self.failures.append("a sample failed a check of its arguments")
+            return result
         if func == _GRAD_FN:
             tracker.expose(args[0])
         elif func in (_GET_DATA, _SET_DATA):
             self.touched_data = True
             if func == _SET_DATA and tracker.vmapped:  # the views that vmap holds would not follow
                 raise NotImplementedError("it assigns to .data")
-        elif func is F.batch_norm or func is torch.batch_norm:
+        elif func in _BATCH_NORMS:
             batch_norm.check_call(self._model, args, kwargs)
-        positions = tracker.positions((*args, *kwargs.values()) if kwargs else args)
         if not torch.is_grad_enabled():
             self.used_without_grad.update(positions)
         if _torch.missing_for_jacobian or (nested and not tracker.vmapped):
             return func(*args, **kwargs)
-        if (result := self._respell(func, name, types, args, kwargs)) is not None:
-            return result
+        if _describe(func)[1]:
+            result = self._respell(func, name, types, args, kwargs, nested=nested)
+            if result is not None:
+                return result
         if not torch.is_grad_enabled():
             return func(*args, **kwargs)
         tap = _LOOKUPS.get(func)
@@ -175,19 +187,22 @@ class Recorder(TorchFunctionMode):
         types: Sequence[type],
         args: _Arguments,
         kwargs: dict[str, Any],
+        *,
+        nested: bool,
     ) -> Any:
         """The result of an operation that vmap cannot take as it is, or None for any other."""
-        tracker = self._tracker
-        rewrite = (
-            _REWRITES.get(func) if all(kind in (Tensor, nn.Parameter) for kind in types) else None
-        )
-        if rewrite and (tracker.vmapped or func is F.multi_head_attention_forward):
+        tracker, rewrite = self._tracker, _REWRITES.get(func)
+        if (
+            rewrite
+            and all(kind in (Tensor, nn.Parameter) for kind in types)
+            and (tracker.vmapped or func is F.multi_head_attention_forward)
+        ):
             with self:
                 return rewrite(*args, **kwargs)
         if not tracker.vmapped:
             return None
         misbatched.refuse(name, args, kwargs)
-        if tracker.inside_another_transform():
+        if nested:
             return None
         if func in _LOWERED:
             return _LOWERED[func](tracker, *args, **kwargs)
@@ -202,7 +217,7 @@ class Recorder(TorchFunctionMode):
             matrix = tracker.find_matrix(first)
             if matrix is not None and not tracker.inside_another_transform():
                 return tracker.add_transpose(func(*args, **kwargs), matrix)
-        elif name in _METADATA or _is_attribute(func):
+        elif name in _METADATA or (_is_attribute(func) and name not in ("real", "imag")):
             return func(*args, **kwargs)
         if tracker.vmapped and name in _CONVERSIONS:  # later tensors only lend a dtype and device
             result = func(*args, **kwargs)

@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import collections
 import contextlib
+import itertools
 import operator
 import threading
-from collections.abc import Iterator
+import types
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -22,39 +24,50 @@ _MAX_ELEMENTS = 2**18
 _MAX_ITEMS = 1000
 _CONTAINERS = (dict, list, set, collections.deque)
 _TENSORS = frozenset({Tensor, nn.Parameter})
+_LEAVES = _TENSORS | {bool, int, float, str, type(None), types.FunctionType, types.ModuleType}
 # Hooks are no state of a forward pass, and jacobian itself adds some.
-_NOT_STATE = frozenset(name for name in vars(nn.Module()) if "hook" in name)
+_MODULE_FIELDS = frozenset(vars(nn.Module()))
+_REGISTRIES = [name for name in _MODULE_FIELDS if name.startswith("_") and "hook" not in name]
+
+Owner = tuple[str, nn.Module]
 
 
-def _items(container: Any) -> list[Any]:
-    return [*container, *container.values()] if isinstance(container, dict) else list(container)
+def _contents(containers: Iterable[Any]) -> list[list[Any]]:
+    return [[*each, *each.values()] if isinstance(each, dict) else [*each] for each in containers]
+
+
+def _refill(container: Any, items: list[Any]) -> None:
+    container.clear()
+    if isinstance(container, dict):
+        for key, value in zip(items, items[len(items) // 2 :], strict=False):
+            container[key] = value
+    else:
+        (container.update if isinstance(container, set) else container.extend)(items)
+
+
+def _containers_in(
+    values: Iterable[tuple[Owner, Any]], seen: set[int]
+) -> Iterator[tuple[Owner, Any]]:
+    """The containers at or beneath ``values``, nearest first. An object's is its ``__dict__``."""
+    pending = collections.deque(values)
+    while pending:
+        owner, value = pending.popleft()
+        if id(value) in seen or isinstance(value, (Tensor, type)):
+            continue
+        seen.add(id(value))
+        if not isinstance(value, (*_CONTAINERS, tuple)):
+            if not type(value).__dictoffset__:
+                continue
+            value = vars(value)
+        if len(value) <= _MAX_ITEMS:
+            yield owner, value
+            items = value.values() if isinstance(value, dict) else value
+            pending += [(owner, item) for item in [*items] if type(item) not in _LEAVES]
 
 
 def _same(old: Any, new: Any) -> bool:
     plain = type(old) is type(new) and type(old) in (int, float, str, torch.Size, torch.device)
     return old is new or (plain and old == new)
-
-
-class _SavedContainer:
-    def __init__(self, container: Any) -> None:
-        self.container, self.items = container, _items(container)
-
-    def changed(self) -> bool:
-        if not (self.items or self.container):
-            return False
-        now = _items(self.container)
-        if len(now) != len(self.items):
-            return True
-        return not (all(map(operator.is_, self.items, now)) or all(map(_same, self.items, now)))
-
-    def restore(self) -> None:
-        container, items = self.container, self.items
-        container.clear()
-        if isinstance(container, dict):
-            for key, value in zip(items, items[len(items) // 2 :], strict=False):
-                container[key] = value
-        else:
-            (container.update if isinstance(container, set) else container.extend)(items)
 
 
 class _SavedTensor:
@@ -70,7 +83,7 @@ class _SavedTensor:
             return False
         if tensor.data_ptr() != self.memory.data_ptr() or tensor.shape != self.memory.shape:
             return True
-        if values is None or not (compare or precision.may_look(tensor)):
+        if values is None or not (precision.may_wait if compare else precision.may_look)(tensor):
             return False
         return not torch.equal(tensor, values) and not bool(
             ((tensor == values) | (tensor.isnan() & values.isnan())).all()
@@ -92,59 +105,99 @@ def _is_state(value: Any) -> bool:
 
 
 class ModelState:
-    """The state of each module as the call found it, so that every pass can start from there."""
+    """The state of each module as the call found it, so that every pass can start from there.
+
+    Deeper containers and plain objects may be anyone's, such as a logger's or a trainer's. They
+    count as state only when a pass has put a tensor into them.
+    """
 
     def __init__(self) -> None:
+        self.modules: list[Owner] = []
         self.moved: dict[str, None] = {}  # labels of the modules that some pass changed
         self.lost: dict[str, None] = {}  # and of those that could not be put back
         self.moved_a_tensor = False  # rather than only added a cache or set an attribute
         self.compare = False  # look at values even where that waits for a device
         self._seen: set[int] = set()
-        self._containers: list[tuple[str, nn.Module, _SavedContainer]] = []
-        self._tensors: list[tuple[str, nn.Module, _SavedTensor]] = []
+        # These three are parallel, so that a model that has not changed is checked at C's speed.
+        self._containers: list[Any] = []
+        self._items: list[list[Any]] = []
+        self._owners: list[Owner] = []
+        self._deep: set[int] = set()
+        self._tensors: list[tuple[Owner, _SavedTensor]] = []
 
-    @contextlib.contextmanager
-    def watching(self, model: nn.Module | None) -> Iterator[None]:
-        """With no model to walk, modules are found as this thread calls them."""
-        if model is not None:
-            self._save(model)
-            yield
+    def watch(self, modules: Sequence[Owner] | None, hooks: contextlib.ExitStack) -> None:
+        """With no modules to walk, they are found as this thread calls them."""
+        if modules is not None:
+            self._save(modules)
             return
         thread = threading.get_ident()
 
         def found(module: nn.Module, _: object) -> None:
             if threading.get_ident() == thread and id(module) not in self._seen:
                 with _torch.outside_transforms():
-                    self._save(module)
+                    self._save([*module.named_modules()])
 
-        with nn.modules.module.register_module_forward_pre_hook(found):
-            yield
+        hooks.enter_context(nn.modules.module.register_module_forward_pre_hook(found))
 
-    def _save(self, model: nn.Module) -> None:
-        for name, module in model.named_modules():
-            if id(module) in self._seen:
+    def _save(self, modules: Sequence[Owner]) -> None:
+        seen, others = self._seen, []
+        for owner in modules:
+            if id(module := owner[1]) in seen:
                 continue
-            self._seen.add(id(module))
+            seen.add(id(module))
+            self.modules.append(owner)
             table = vars(module)
-            saved = [_SavedContainer(table)]
-            for key in table.keys() - _NOT_STATE:
-                if isinstance(value := table[key], _CONTAINERS) and len(value) <= _MAX_ITEMS:
-                    saved.append(_SavedContainer(value))
-            self._containers += [(name, module, each) for each in saved]
-            values = [item for each in saved for item in each.items if type(item) in _TENSORS]
+            added = [table[key] for key in table.keys() - _MODULE_FIELDS]
+            others += [(owner, value) for value in added if type(value) not in _LEAVES]
+            own = [table] + [
+                value
+                for value in (*map(table.get, _REGISTRIES), *added)
+                if isinstance(value, _CONTAINERS) and len(value) <= _MAX_ITEMS
+            ]
+            self._containers += own
+            self._owners += [owner] * len(own)
+            self._items += (items := _contents(own))
+            values = [item for each in items for item in each if type(item) in _TENSORS]
             if isinstance(module, torch.jit.ScriptModule):
                 values += module.buffers(recurse=False)
-            self._tensors += [(name, module, _SavedTensor(v)) for v in values if _is_state(v)]
+            self._tensors += [(owner, _SavedTensor(v)) for v in values if _is_state(v)]
+        saved = set(map(id, self._containers)) if others else set()
+        for owner, each in itertools.islice(_containers_in(others, set(seen)), _MAX_ITEMS):
+            if id(each) not in saved and not isinstance(each, tuple):
+                self._deep.add(id(each))
+                self._containers.append(each)
+                self._owners.append(owner)
+                self._items += _contents([each])
+
+    def _holds_a_tensor(self, owner: Owner, values: list[Any]) -> bool:
+        found = itertools.islice(_containers_in([(owner, values)], set(self._seen)), _MAX_ITEMS)
+        contents = _contents(container for _, container in found)
+        return any(isinstance(item, Tensor) for items in contents for item in items)
+
+    def _restore_containers(self) -> None:
+        before, now, flat = self._items, _contents(self._containers), itertools.chain.from_iterable
+        if [*map(len, before)] == [*map(len, now)] and all(
+            map(operator.is_, flat(before), flat(now))
+        ):
+            return
+        for container, owner, old, new in zip(
+            self._containers, self._owners, before, now, strict=True
+        ):
+            if len(old) == len(new) and all(map(_same, old, new)):
+                continue
+            was = set(map(id, old))
+            if id(container) not in self._deep:
+                gone = was - set(map(id, new))
+                self.moved_a_tensor |= any(id(each.tensor) in gone for _, each in self._tensors)
+            elif not self._holds_a_tensor(owner, [item for item in new if id(item) not in was]):
+                continue
+            _refill(container, old)
+            self.moved[label(*owner)] = None
 
     def restore(self) -> None:
-        for name, module, container in self._containers:
-            if container.changed():
-                gone = set(map(id, container.items)) - set(map(id, _items(container.container)))
-                self.moved_a_tensor |= any(id(each.tensor) in gone for _, _, each in self._tensors)
-                container.restore()
-                self.moved[label(name, module)] = None
-        for name, module, tensor in self._tensors:
+        self._restore_containers()
+        for owner, tensor in self._tensors:
             if tensor.changed(compare=self.compare):
                 tensor.restore()
                 self.moved_a_tensor = True
-                (self.lost if tensor.values is None else self.moved)[label(name, module)] = None
+                (self.lost if tensor.values is None else self.moved)[label(*owner)] = None

@@ -8,31 +8,24 @@ from __future__ import annotations
 
 import abc
 import copy
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import torch
 from torch import Tensor
 
 from fastclip._backends.batch import widest
 from fastclip.per_sample._matrix import precision
-from fastclip.per_sample._matrix.gram import SCRATCH, Term, add_terms, plain_term
+from fastclip.per_sample._matrix.gram import SCRATCH, Term, add_terms, plain_term, row_ranges
 
 # Squares of a sample's uses are summed in float64 once they exceed the result this many times.
 _MAX_CANCELLATION = 8.0
 
 
-def row_ranges(rows: int, elements: int, like: Tensor) -> list[slice]:
-    """Ranges of rows whose temporaries, of ``elements`` a row, stay small.
-
-    On the CPU they stay in cache. Elsewhere they are larger, since each range costs launches.
-    """
-    step = max(1, (SCRATCH // 4 if like.is_cpu else 8 * SCRATCH) // max(1, elements))
-    return [slice(start, start + step) for start in range(0, rows, step)]
-
-
-def where_weighted(tensor: Tensor, weights: Tensor) -> Tensor:
-    """``tensor`` with zeros in the rows whose weight is zero."""
-    return tensor.masked_fill((weights == 0).view(-1, *[1] * (tensor.dim() - 1)), 0)
+def without_rows(tensor: Tensor, dropped: Tensor) -> Tensor:
+    """``tensor`` with zeros in the rows that ``dropped``, (N, 1), marks."""
+    if tensor.dim() != 2:
+        dropped = dropped.view(-1, *[1] * (tensor.dim() - 1))
+    return torch.where(dropped, 0, tensor)
 
 
 class Block(abc.ABC):
@@ -55,8 +48,8 @@ class Block(abc.ABC):
     def rmatvec(self, weights: Tensor) -> Tensor: ...
 
     @abc.abstractmethod
-    def masked_rmatvec(self, weights: Tensor) -> Tensor:
-        """``rmatvec``, at the cost of a copy, with zero times infinity taken as zero."""
+    def masked_rmatvec(self, weights: Tensor, dropped: Tensor) -> Tensor:
+        """``rmatvec``, at the cost of a copy, with the rows that ``dropped`` marks as zeros."""
 
     @abc.abstractmethod
     def squared_norms(self, dtype: torch.dtype) -> Tensor: ...
@@ -90,46 +83,49 @@ class Stored(Block):
     def select(self, rows: slice) -> Stored:
         return Stored(self.values[rows], self.form)
 
-    def _slabs(self, dtype: torch.dtype) -> Iterator[Tensor]:
+    def _slabs(self) -> list[Tensor]:
         """Ranges of columns, so that no conversion or square doubles the memory held."""
-        width = max(256, SCRATCH // 2 // max(1, len(self.values)))
-        return (slab.to(dtype) for slab in self.values.split(width, 1))
+        rows, size = self.values.shape
+        ranges = row_ranges(size, min(rows // 2, SCRATCH // 1024), self.values)
+        return [self.values[:, some] for some in ranges] if len(ranges) > 1 else [self.values]
+
+    def _by_slab(self, compute: Callable[[Tensor], Tensor]) -> Tensor:
+        results = [*map(compute, self._slabs())]
+        return results[0] if len(results) == 1 else torch.cat(results)
 
     def matvec(self, vector: Tensor) -> Tensor:
-        if vector.dtype == self.values.dtype:
-            return self.values @ vector
-        total, start = vector.new_zeros(self.values.shape[0]), 0
-        for slab in self._slabs(vector.dtype):
-            total.addmv_(slab, vector[start : start + slab.shape[1]])
-            start += slab.shape[1]
+        if vector.dtype == self.values.dtype or len(slabs := self._slabs()) == 1:
+            return self.values.to(dtype=vector.dtype).mv(vector)
+        total = vector.new_zeros(len(self.values))
+        for slab, piece in zip(slabs, vector.split(slabs[0].shape[1]), strict=True):
+            total.addmv_(slab.to(vector.dtype), piece)
         return total
 
     def rmatvec(self, weights: Tensor) -> Tensor:
         if weights.dtype == self.values.dtype:
             return weights @ self.values
-        return torch.cat([weights @ slab for slab in self._slabs(weights.dtype)])
+        return self._by_slab(lambda slab: weights @ slab.to(dtype=weights.dtype))
 
-    def masked_rmatvec(self, weights: Tensor) -> Tensor:
-        slabs = self._slabs(weights.dtype)
-        return torch.cat([weights @ where_weighted(slab, weights) for slab in slabs])
+    def masked_rmatvec(self, weights: Tensor, dropped: Tensor) -> Tensor:
+        return self._by_slab(lambda slab: weights @ without_rows(slab, dropped).to(weights.dtype))
 
     def squared_norms(self, dtype: torch.dtype) -> Tensor:
-        norms = [torch.linalg.vector_norm(slab, dim=1) for slab in self._slabs(dtype)]
+        norms = [torch.linalg.vector_norm(slab.to(dtype), dim=1) for slab in self._slabs()]
         return torch.stack(norms).square().sum(0)
 
     def diag(self, dtype: torch.dtype) -> Tensor:
-        return torch.cat([slab.square().sum(0) for slab in self._slabs(dtype)])
+        return self._by_slab(lambda slab: slab.to(dtype).square().sum(0))
 
     def add_dense(self, out: Tensor) -> None:
         out += self.values
 
     def gram_term(self, dtype: torch.dtype) -> Term | None:
-        fits = dtype == self.values.dtype or self.values.numel() <= SCRATCH
+        fits = dtype == self.values.dtype or len(self._slabs()) == 1
         return plain_term(self.values) if fits else None
 
     def add_gram(self, gram: Tensor) -> None:
-        for slab in self._slabs(gram.dtype):
-            add_terms(gram, [plain_term(slab)])
+        for slab in self._slabs():
+            add_terms(gram, [plain_term(slab.to(gram.dtype))])
 
 
 class Lookups(Block):
@@ -187,10 +183,10 @@ class Lookups(Block):
 
     def weighted_entries(self, weights: Tensor) -> Tensor:
         """Each entry times its sample's weight, and zero where that is zero."""
-        own = weights[self.samples]
-        return where_weighted(self.values.to(weights.dtype) * own.unsqueeze(1), own)
+        own = weights[self.samples].unsqueeze(1)
+        return without_rows(self.values.to(weights.dtype) * own, own == 0)
 
-    def masked_rmatvec(self, weights: Tensor) -> Tensor:
+    def masked_rmatvec(self, weights: Tensor, dropped: Tensor) -> Tensor:
         return self._by_row(self.weighted_entries(weights))
 
     def squared_norms(self, dtype: torch.dtype) -> Tensor:
@@ -271,19 +267,17 @@ class Factored(Block):
 
     def _ranges(self) -> list[slice]:
         """Rows to take at once: enough that reading the whole matrix for each range is cheap."""
-        if self.tokens == 1:
-            return [slice(None)]
         size = min(self.height + self.width, SCRATCH // 2048)
         return row_ranges(self.count, self.tokens * size, self.left)
 
     def matvec(self, vector: Tensor) -> Tensor:
         matrix, total = vector.view(self.height, self.width), vector.new_empty(self.count)
         for rows in self._ranges():
-            left, right = self.left[rows].to(vector.dtype), self.right[rows].to(vector.dtype)
+            left, right = self.left[rows], self.right[rows]
             if self.height <= self.width:  # the narrower side is the one that is materialised
-                total[rows] = (right @ matrix.T).mul_(left).sum((1, 2))
+                total[rows] = (right.to(vector.dtype) @ matrix.T).mul_(left).sum((1, 2))
             else:
-                total[rows] = (left @ matrix).mul_(right).sum((1, 2))
+                total[rows] = (left.to(vector.dtype) @ matrix).mul_(right).sum((1, 2))
         return total if self.lookups is None else total + self.lookups.matvec(vector)
 
     def rmatvec(self, weights: Tensor) -> Tensor:
@@ -300,10 +294,12 @@ class Factored(Block):
             total.addmm_(left.flatten(0, 1).T, right.flatten(0, 1))
         return total.flatten()
 
-    def masked_rmatvec(self, weights: Tensor) -> Tensor:
-        masked = Factored(where_weighted(self.left, weights), where_weighted(self.right, weights))
+    def masked_rmatvec(self, weights: Tensor, dropped: Tensor) -> Tensor:
+        masked = Factored(without_rows(self.left, dropped), without_rows(self.right, dropped))
         total = masked.rmatvec(weights)
-        return total if self.lookups is None else total + self.lookups.masked_rmatvec(weights)
+        if self.lookups is not None:
+            total += self.lookups.masked_rmatvec(weights, dropped)
+        return total
 
     def squared_norms(self, dtype: torch.dtype) -> Tensor:
         if self._rank_one:

@@ -9,7 +9,9 @@ from torch import Tensor
 
 from fastclip._backends.batch import widest
 from fastclip.per_sample._matrix import memory, precision
-from fastclip.per_sample._matrix.blocks import Block, Factored, Lookups, Stored, row_ranges
+from fastclip.per_sample._matrix.blocks import Block, Factored, Lookups, Stored
+from fastclip.per_sample._matrix.forms import real_shape
+from fastclip.per_sample._matrix.gram import row_ranges
 from fastclip.per_sample._matrix.matrix import Matrix
 from fastclip.per_sample._matrix.patches import Convolved, as_products
 
@@ -29,7 +31,7 @@ def cross_gram(first: Matrix, second: Matrix) -> Tensor:
     for left, right, parameter in zip(first.blocks, second.blocks, first.parameters, strict=True):
         if left and right and gram.numel():
             for a, b in itertools.product(_summands(left), _summands(right)):
-                _add_pair(gram, a, b, parameter.shape)
+                _add_pair(gram, a, b, real_shape(parameter))
     return gram
 
 

@@ -9,11 +9,23 @@ import torch
 from torch import Tensor
 
 from fastclip._backends.choice import cpu_kernels_allowed
+from fastclip._backends.gram_check import gram_kernel
 from fastclip._native import C
 
 # Elements in a temporary: large enough for full-speed products, small beside any N x N matrix
 # that would need several of them.
 SCRATCH = 2**21
+# Triton gives a tile to one program. Beyond this width, cuBLAS shares a plain product out better.
+_WIDEST_PLAIN = 1024
+
+
+def row_ranges(rows: int, elements: int, like: Tensor) -> list[slice]:
+    """Ranges of rows whose temporaries, of ``elements`` a row, stay small.
+
+    On the CPU they stay in cache. Elsewhere they are larger, since each range costs launches.
+    """
+    step = max(1, (SCRATCH // 4 if like.is_cpu else 8 * SCRATCH) // max(1, elements))
+    return [slice(start, start + step) for start in range(0, rows, step)]
 
 
 class Term(NamedTuple):
@@ -29,6 +41,14 @@ def plain_term(values: Tensor) -> Term:
     return Term(values.unsqueeze(1), values.new_empty(values.shape[0], 1, 0), 1.0)
 
 
+class Damped(NamedTuple):
+    """Asks for ``diag(scale) gram diag(scale) + damping I``, and for the diagonal of ``gram``."""
+
+    scale: Tensor
+    damping: float
+    diagonal: Tensor
+
+
 class Gram(NamedTuple):
     """A Gram matrix whose terms are still to be summed, which a Cholesky can do in place."""
 
@@ -38,12 +58,15 @@ class Gram(NamedTuple):
     terms: Sequence[Term]
     rest: Tensor | None  # (N, N); its lower triangle holds what is not among the terms
 
-    def lower(self) -> Tensor:
+    def lower(self, damped: Damped | None = None) -> Tensor:
         """An (N, N) tensor whose lower triangle is the sum. This uses ``rest`` up."""
         gram = self.rest
         if gram is None:
             gram = torch.empty(self.samples, self.samples, dtype=self.dtype, device=self.device)
-        add_terms(gram, self.terms, overwrite=self.rest is None)
+        if damped is None:
+            add_terms(gram, self.terms, overwrite=self.rest is None)
+        else:
+            _add_by_torch_or_triton(gram, self.terms, damped, overwrite=self.rest is None)
         return gram
 
 
@@ -75,7 +98,32 @@ def add_terms(gram: Tensor, terms: Sequence[Term], *, overwrite: bool = False) -
     if is_native(terms, gram):
         C.linalg.gram(gram, native_terms(terms), not overwrite)
     else:
+        _add_by_torch_or_triton(gram, terms, None, overwrite=overwrite)
+
+
+def _suits_triton(term: Term, source: torch.dtype) -> bool:
+    left, right, _ = term
+    if left.shape[1] != 1 or not (right.numel() or left.shape[2] <= _WIDEST_PLAIN):
+        return False
+    return all(type(x) is Tensor and x.dtype == source and x.is_contiguous() for x in (left, right))
+
+
+def _add_by_torch_or_triton(
+    gram: Tensor, terms: Sequence[Term], damped: Damped | None, *, overwrite: bool
+) -> None:
+    source = gram.dtype if terms and terms[0].left.dtype == gram.dtype else torch.float32
+    fused = [term for term in terms if _suits_triton(term, source)]
+    kernel = gram_kernel(gram.device, source, gram.dtype) if fused and len(gram) else None
+    if kernel is not None:
+        terms = [term for term in terms if not _suits_triton(term, source)]
+    if terms or kernel is None:
         _add_by_tiles(gram.zero_() if overwrite else gram, terms)
+    if kernel is not None:
+        kernel(gram, fused, damped, overwrite=overwrite and not terms)
+    elif damped is not None:
+        damped.diagonal.copy_(gram.diagonal())
+        scale = damped.scale.to(gram.dtype)
+        gram.mul_(scale).mul_(scale.unsqueeze(1)).diagonal().add_(damped.damping)
 
 
 def _add_by_tiles(gram: Tensor, terms: Sequence[Term]) -> None:
@@ -83,15 +131,18 @@ def _add_by_tiles(gram: Tensor, terms: Sequence[Term]) -> None:
     for left, right, constant in terms:
         tokens = left.shape[1]
         left, right = left.flatten(0, 1).to(gram.dtype), right.flatten(0, 1).to(gram.dtype)
-        step = max(1, SCRATCH // max(1, samples * tokens**2))
-        for start in range(0, samples, step):
-            stop = min(start + step, samples)
-            rows, columns = slice(start * tokens, stop * tokens), slice(stop * tokens)
-            tile = left[rows] @ left[columns].T
-            tile *= (right[rows] @ right[columns].T).add_(constant) if right.numel() else constant
-            if tokens != 1:
-                tile = tile.view(stop - start, tokens, stop, tokens).sum((1, 3))
-            gram[start:stop, :stop] += tile
+        for rows in row_ranges(samples, samples * tokens**2 // 4, gram):
+            stop = min(rows.stop, samples)
+            out, here = gram[rows, :stop], slice(rows.start * tokens, stop * tokens)
+            if tokens == 1 and not right.numel():
+                out.addmm_(left[here], left[:stop].T, alpha=constant)
+                continue
+            grads, inputs = (side[here] @ side[: stop * tokens].T for side in (left, right))
+            inputs = inputs.add_(constant) if constant else inputs
+            if tokens == 1:
+                out.addcmul_(grads, inputs)
+            else:
+                out += grads.mul_(inputs).view(len(out), tokens, stop, tokens).sum((1, 3))
 
 
 def mirror(gram: Tensor) -> Tensor:

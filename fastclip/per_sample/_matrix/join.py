@@ -10,7 +10,13 @@ from torch import Tensor
 
 from fastclip.per_sample._matrix import memory
 from fastclip.per_sample._matrix.blocks import Block, Factored, Lookups, Stored
-from fastclip.per_sample._matrix.forms import BIAS, MANY_USES, factor_size, worth_factoring
+from fastclip.per_sample._matrix.forms import (
+    BIAS,
+    MANY_USES,
+    factor_size,
+    real_shape,
+    worth_factoring,
+)
 from fastclip.per_sample._matrix.matrix import LinearLayer, Matrix
 from fastclip.per_sample._matrix.patches import Convolved, Factors, as_products
 from fastclip.per_sample._matrix.precision import working
@@ -56,8 +62,10 @@ class _BlockJoiner:
             self._add_factors(block, rows)
         lookups = block.lookups if isinstance(block, Factored) else block
         if isinstance(lookups, Lookups):
-            index = torch.arange(*rows.indices(self._count)) if isinstance(rows, slice) else rows
-            samples = index.to(lookups.samples.device)[lookups.samples]
+            if isinstance(rows, slice):
+                samples = rows.start + (rows.step or 1) * lookups.samples
+            else:
+                samples = rows.to(lookups.samples.device)[lookups.samples]
             self._entries.append((samples, lookups.rows, lookups.values))
 
     def _add_factors(self, block: Factors, rows: Rows) -> None:
@@ -83,7 +91,11 @@ class _BlockJoiner:
         if isinstance(factors, Factored):
             block = Factored(factors.left, factors.right, lookups)
         held = factor_size(factors.tokens, self._shape) if factors else 0
-        if stored is None and factors and not worth_factoring(held, self._shape):
+        if (
+            stored is None
+            and factors
+            and not worth_factoring(held, self._shape, self._count, factors.tensors()[0].device)
+        ):
             like, size = factors.tensors()[0], self._shape.numel()
             memory.require_stored(like.device, self._count, 0, {name: size * like.itemsize})
             stored = Stored(like.new_zeros(self._count, size), MANY_USES)
@@ -125,7 +137,7 @@ class Joiner:
             return
         if not self._joiners:
             self._first = dataclasses.replace(matrix, blocks=(), layers=())
-            self._joiners = [_BlockJoiner(self._rows, p.shape) for p in matrix.parameters]
+            self._joiners = [_BlockJoiner(self._rows, real_shape(p)) for p in matrix.parameters]
         layers = {layer.weight: layer for layer in matrix.layers}
         for position, block in enumerate(matrix.blocks):
             if block is not None:
@@ -168,4 +180,6 @@ def concatenate(matrices: Sequence[Matrix]) -> Matrix:
     for matrix in matrices:
         joiner.add(matrix, slice(start, start + matrix.rows))
         start += matrix.rows
-    return joiner.finish()
+    joined = joiner.finish()
+    joined.replicated_by = next(filter(None, (each.replicated_by for each in matrices)), None)
+    return joined

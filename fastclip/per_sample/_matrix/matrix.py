@@ -4,17 +4,18 @@ from __future__ import annotations
 
 import dataclasses
 import weakref
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from typing import NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from fastclip.per_sample._matrix import memory
-from fastclip.per_sample._matrix.blocks import Block, Factored, row_ranges
-from fastclip.per_sample._matrix.gram import Gram, Term, add_terms, plain_term
+from fastclip.per_sample._matrix.blocks import Block, Factored, without_rows
+from fastclip.per_sample._matrix.gram import Gram, Term, add_terms, plain_term, row_ranges
 from fastclip.per_sample._matrix.patches import Factors, joined_sides
-from fastclip.per_sample._matrix.precision import working
+from fastclip.per_sample._matrix.precision import may_look, working
 
 # Each live K-FAC estimate, with the parameters whose layers it will read.
 factor_readers: weakref.WeakKeyDictionary[object, Sequence[Tensor]] = weakref.WeakKeyDictionary()
@@ -50,6 +51,33 @@ class LinearLayer(NamedTuple):
                 yield (right, left) if self.transposed else (left, right)
 
 
+class _SingleUse(NamedTuple):
+    """A linear layer that each row uses once, taken whole: its bias has the same gradients."""
+
+    layer: LinearLayer
+    grads: Tensor  # (rows, 1, outputs)
+    inputs: Tensor  # (rows, 1, inputs)
+
+    def products(self, pieces: Sequence[Tensor]) -> Tensor:
+        """The terms of each row's product with the vector that was cut into ``pieces``."""
+        (weight, bias, transposed, _), grads, inputs = self
+        shape = grads.shape[2], inputs.shape[2]
+        matrix = pieces[weight].view(*shape[::-1]).T if transposed else pieces[weight].view(*shape)
+        added = None if bias is None else pieces[bias]
+        return F.linear(inputs.to(dtype=matrix.dtype), matrix, added).mul_(grads)
+
+    def add_sums(self, sums: list[Tensor | None], weights: Tensor, dropped: Tensor | None) -> None:
+        """``weights`` and ``dropped`` are columns."""
+        (weight, bias, transposed, _), grads, inputs = self
+        grads, inputs = grads.squeeze(1) * weights, inputs.squeeze(1)
+        if dropped is not None:
+            grads, inputs = grads.masked_fill_(dropped, 0), without_rows(inputs, dropped)
+        inputs = inputs.to(dtype=grads.dtype)
+        sums[weight] = inputs.t().mm(grads) if transposed else grads.t().mm(inputs)
+        if bias is not None:
+            sums[bias] = grads.sum(0)
+
+
 @dataclasses.dataclass(eq=False, repr=False)
 class Matrix:
     """H. Its methods check nothing, and use their argument's dtype.
@@ -69,6 +97,7 @@ class Matrix:
     dropped: Sequence[int] = ()  # weights left out of the layers to save memory
     known_squared_norms: Tensor | None = None
     sparse: Collection[int] = ()  # tables to which autograd would give a sparse gradient
+    replicated_by: str | None = None  # a wrapper that would have averaged the gradients
 
     @property
     def size(self) -> int:
@@ -79,28 +108,57 @@ class Matrix:
 
     def remember_squared_norms(self, squared_norms: Tensor) -> None:
         """Spare a later weighted sum from measuring the rows again."""
-        self.known_squared_norms = squared_norms
+        if may_look(squared_norms):  # Nothing else reads them, and a trace's would be fake.
+            self.known_squared_norms = squared_norms
 
-    def _columns(self, compute: Callable[[Block], Tensor], dtype: torch.dtype) -> Tensor:
+    def _parts(self) -> tuple[list[_SingleUse], list[tuple[int, Block]]]:
+        """The layers that are used once, and the other blocks with their positions."""
+        layers, others = [], list(self.blocks)
+        for layer in self.layers:
+            if type(block := others[layer.weight]) is Factored and block.tokens == 1:
+                sides = (block.right, block.left) if layer.transposed else (block.left, block.right)
+                layers.append(_SingleUse(layer, *sides))
+                others[layer.weight] = others[
+                    layer.weight if layer.bias is None else layer.bias
+                ] = None
+        return layers, [(at, block) for at, block in enumerate(others) if block is not None]
+
+    def _flat(self, pieces: Sequence[Tensor | None], dtype: torch.dtype) -> Tensor:
         return torch.cat([
-            compute(block) if block else torch.zeros(size, dtype=dtype, device=self.device)
-            for size, block in zip(self.sizes, self.blocks, strict=True)
+            torch.zeros(size, dtype=dtype, device=self.device) if piece is None else piece.flatten()
+            for size, piece in zip(self.sizes, pieces, strict=True)
         ])  # fmt: skip
 
     def matvec(self, vector: Tensor) -> Tensor:
-        total = vector.new_zeros(self.rows)
-        pieces = vector.contiguous().split(list(self.sizes))
-        for block, piece in zip(self.blocks, pieces, strict=True):
-            if block is not None:
-                total += block.matvec(piece)
-        return total
+        pieces, (layers, others) = vector.contiguous().split_with_sizes(self.sizes), self._parts()
+        shares = [layer.products(pieces).sum((1, 2)) for layer in layers]
+        shares += [block.matvec(pieces[position]) for position, block in others]
+        return shares[0] if len(shares) == 1 else torch.stack(shares).sum(0)
+
+    def sums(self, weights: Tensor, *, masks: bool) -> list[Tensor | None]:
+        """Each parameter's share of ``H.T @ weights``, contiguous and of any shape.
+
+        With ``masks``, a row of weight zero adds nothing even if it is not finite.
+        """
+        weights, (layers, others) = weights.contiguous(), self._parts()
+        column = weights.unsqueeze(1)
+        dropped = column.logical_not() if masks else None
+        sums: list[Tensor | None] = [None] * len(self.blocks)
+        for layer in layers:
+            layer.add_sums(sums, column, dropped)
+        for at, block in others:
+            sums[at] = (
+                block.rmatvec(weights)
+                if dropped is None
+                else block.masked_rmatvec(weights, dropped)
+            )
+        return sums
 
     def rmatvec(self, weights: Tensor) -> Tensor:
-        weights = weights.contiguous()
-        return self._columns(lambda block: block.rmatvec(weights), weights.dtype)
+        return self._flat(self.sums(weights, masks=False), weights.dtype)
 
     def diag(self, dtype: torch.dtype) -> Tensor:
-        return self._columns(lambda block: block.diag(dtype), dtype)
+        return self._flat([block.diag(dtype) if block else None for block in self.blocks], dtype)
 
     def squared_norms(self, dtype: torch.dtype) -> Tensor:
         total = torch.zeros(self.rows, dtype=dtype, device=self.device)
@@ -131,11 +189,20 @@ class Matrix:
             {f"two {rows} x {rows} matrices": 2 * rows**2 * dtype.itemsize},
             "use fewer samples",
         )
-        shares = [(block, block.gram_term(dtype)) for block in self.blocks if block]
-        alone = [block for block, term in shares if term is None]
-        terms = _fuse_biases([term for _, term in shares if term])
-        repeating = self._repeating_inputs()
-        shared = [term for term in terms if id(term.right) in repeating]
+        terms: list[Term] = []
+        shared: list[Term] = []
+        (layers, others), alone = self._parts(), []
+        for layer, grads, inputs in layers:
+            # A sample's rows share their inputs, and wide ones are worth multiplying only once.
+            repeats = rows != self.samples and inputs.shape[2] >= 96
+            (shared if repeats else terms).append(
+                Term(grads, inputs, float(layer.bias is not None))
+            )
+        for _, block in others:
+            if (term := block.gram_term(dtype)) is None:
+                alone.append(block)
+            else:
+                terms.append(term)
         rest = None
         if alone or shared:
             rest = torch.zeros(rows, rows, dtype=dtype, device=self.device)
@@ -143,16 +210,7 @@ class Matrix:
                 block.add_gram(rest)
             for term in shared:
                 _add_with_repeated_inputs(rest, term, self.samples)
-        terms = [term for term in terms if id(term.right) not in repeating]
         return Gram(rows, dtype, self.device, terms, rest)
-
-    def _repeating_inputs(self) -> set[int]:
-        """The ids of inputs that a sample's rows share, if wide enough to be worth using once."""
-        if self.rows == self.samples:
-            return set()
-        blocks = [(self.blocks[layer.weight], layer.transposed) for layer in self.layers]
-        sides = [b.left if flipped else b.right for b, flipped in blocks if isinstance(b, Factored)]
-        return {id(side) for side in sides if side.shape[2] >= 96}
 
 
 def _add_with_repeated_inputs(gram: Tensor, term: Term, samples: int) -> None:
@@ -166,23 +224,3 @@ def _add_with_repeated_inputs(gram: Tensor, term: Term, samples: int) -> None:
     for rows in row_ranges(samples, 2 * outputs * len(gram), gram):  # down the lower triangle
         tile = rows, slice(None), slice(rows.stop * outputs)
         gram.view(by_sample)[tile].addcmul_(share.view(by_sample)[tile], scales[:, None][tile])
-
-
-def _fuse_biases(terms: list[Term]) -> list[Term]:
-    """Fold each bias into its weight's term, with which it shares the output gradients."""
-    products = [term for term in terms if term.right.numel()]
-    plain = [term for term in terms if not term.right.numel()]
-    sides = {
-        (side.data_ptr(), side.shape): (position, side is term.right)
-        for position, term in enumerate(products)
-        for side in (term.left, term.right)
-    }
-    rest = []
-    for term in plain:
-        position, flipped = sides.get((term.left.data_ptr(), term.left.shape), (None, False))
-        if position is None or products[position].constant:
-            rest.append(term)
-        else:
-            left, right, _ = products[position]
-            products[position] = Term(right, left, 1.0) if flipped else Term(left, right, 1.0)
-    return products + rest

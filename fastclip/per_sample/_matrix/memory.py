@@ -74,11 +74,6 @@ def require(device: torch.device, job: str, needs: Mapping[str, int], advice: st
     )
 
 
-def stored_bytes(parameter: torch.Tensor) -> int:
-    """The size of one sample's gradient, which is kept in at least float32."""
-    return parameter.numel() * max(4, parameter.element_size())
-
-
 def require_stored(device: torch.device, rows: int, extra: int, needs: Mapping[str, int]) -> None:
     """Check that ``rows`` gradients of ``needs`` bytes each fit, with ``extra`` more in flight."""
     require(

@@ -11,8 +11,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fastclip.per_sample._matrix.blocks import Block, Factored, row_ranges, where_weighted
-from fastclip.per_sample._matrix.gram import SCRATCH
+from fastclip.per_sample._matrix.blocks import Block, Factored, without_rows
+from fastclip.per_sample._matrix.gram import SCRATCH, row_ranges
 
 # Small images have no long runs to copy, and on the CPU an index gathers them three times faster.
 _MAX_INDEX = 2**16
@@ -100,8 +100,8 @@ class Convolved(Block):
         shares = (piece.rmatvec(weights[rows]) for rows, piece in self._pieces())
         return functools.reduce(Tensor.add_, shares)
 
-    def masked_rmatvec(self, weights: Tensor) -> Tensor:
-        grads, inputs = (where_weighted(tensor, weights) for tensor in self.tensors())
+    def masked_rmatvec(self, weights: Tensor, dropped: Tensor) -> Tensor:
+        grads, inputs = (without_rows(tensor, dropped) for tensor in self.tensors())
         return Convolved(grads, inputs, self.window).rmatvec(weights)
 
     def squared_norms(self, dtype: torch.dtype) -> Tensor:

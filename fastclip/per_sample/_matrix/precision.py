@@ -6,7 +6,9 @@ import contextlib
 
 import torch
 
+from fastclip import _torch
 from fastclip._backends.batch import widest
+from fastclip._backends.gpu import is_capturing
 
 
 def working(dtype: torch.dtype, device: torch.device) -> torch.dtype:
@@ -21,7 +23,12 @@ def working(dtype: torch.dtype, device: torch.device) -> torch.dtype:
 
 def may_look(tensor: torch.Tensor) -> bool:
     """Whether ``tensor``'s values can choose a cheaper path. Off the CPU, a look costs a sync."""
-    return tensor.is_cpu
+    return tensor.is_cpu and not _torch.dispatch_modes()
+
+
+def may_wait(tensor: torch.Tensor) -> bool:
+    """Whether ``tensor``'s values can be read at all. A graph or a trace would keep the answer."""
+    return not (tensor.is_meta or _torch.dispatch_modes() or is_capturing(tensor.device))
 
 
 def without_autocast(device: torch.device) -> contextlib.AbstractContextManager[object]:

@@ -43,6 +43,11 @@ class Branches:
         self.drawn = False  # whether some operation may have used random numbers
         self._drawn_into_integers = False
 
+    @staticmethod
+    def follows(name: str) -> bool:
+        """Whether the operation matters here even if nothing has been drawn."""
+        return name in ("__bool__", "__contains__", "is_nonzero", "item") or _may_draw(name)
+
     def note(self, name: str, args: Sequence[Any], result: Any) -> None:
         """Follow random numbers through the operation that has just run."""
         draws = _may_draw(name)

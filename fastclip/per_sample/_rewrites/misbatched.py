@@ -35,16 +35,19 @@ REWRITES: dict[Any, Callable[..., Tensor]] = {
     Tensor.select_scatter: _select_scatter,
     _LINEAR_CROSS_ENTROPY: _linear_cross_entropy,
 }
+SUSPECTS = frozenset({
+    "_pack_padded_sequence", "as_strided", "as_strided_", "as_strided_copy", "as_strided_scatter",
+    "index_fill", "index_fill_", "roll",
+})  # fmt: skip
 
 
 def refuse(name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
     """Raise for an operation that has no other spelling, so that the loop takes over."""
+    if name not in SUSPECTS:
+        return
     if name == "_pack_padded_sequence":  # it would be tried one sample at a time, with a warning
         raise NotImplementedError("it has no rule for a PackedSequence")
-    if name in ("roll", "index_fill", "index_fill_"):
-        value = args[3] if len(args) > 3 else kwargs.get("value")
-        wrong = (args[0] if args else kwargs["input"]).dim() == 0 or isinstance(value, Tensor)
-    else:
-        wrong = name.startswith("as_strided")
-    if wrong:
+    value = args[3] if len(args) > 3 else kwargs.get("value")
+    is_scalar = (args[0] if args else kwargs["input"]).dim() == 0
+    if name.startswith("as_strided") or is_scalar or isinstance(value, Tensor):
         raise NotImplementedError(f"its rule for {name} mixes the samples")

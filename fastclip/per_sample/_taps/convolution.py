@@ -51,7 +51,7 @@ def convolution(
     """Tap ``convolve``, one of ``F.conv1d``, ``F.conv2d`` and ``F.conv3d``, or return None."""
     ref, bias_ref = tracker.find(weight), tracker.find(bias)
     dims = weight.dim() - 2
-    if ref is None or not is_dense(input) or input.numel() == 0:
+    if ref is None or not is_dense(input) or input.numel() == 0 or weight.is_complex():
         return None
     if input.dim() - dims not in (1, 2) or (bias is not None and is_batched(bias)):
         return None

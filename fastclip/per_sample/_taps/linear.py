@@ -8,6 +8,7 @@ from typing import Any
 import torch.nn.functional as F
 from torch import Tensor
 
+from fastclip import _torch
 from fastclip.per_sample._matrix.blocks import Factored
 from fastclip.per_sample._taps.tracker import Tracker, is_batched, is_dense
 from fastclip.per_sample._taps.uses import OtherUse, ProductUse, Use, by_token
@@ -35,23 +36,25 @@ def _product(
             own_bias = bias_ref.position
         elif tracker.vmapped and (bias_ref is not None or is_batched(bias)):
             bias, late_bias = None, tracker.swap(bias, "linear")
-    x = tracker.lower(x, "linear, as its input")
-    result = compute(x, bias)
-    saved = tracker.save(x, result.dtype)
     samples, place = tracker.samples, tracker.place
-    tracker.expect_factors(ref.position, (x.numel() + result.numel()) // samples)
 
     def read(grad: Tensor) -> Iterator[tuple[int, Use]]:
-        left = by_token(place(grad), samples, outputs)
-        right = by_token(place(saved()), samples, inputs)
+        left, right = place(grad), by_token(place(saved()), samples, inputs)
         if own_bias is not None:
-            summed = left[:, 0] if left.shape[1] == 1 else left.sum(1)
+            summed = left.squeeze(1) if left.shape[1] == 1 else left.sum(1)
             yield own_bias, OtherUse(summed, "a bias that several layers share", ref.position)
         if transposed:
             left, right = right, left
         yield ref.position, ProductUse(Factored(left, right), transposed, own_bias)
 
-    result = tracker.lift(tracker.tape.tap(result, (x, bias if own_bias is None else None), read))
+    x = tracker.lower(x, "linear, as its input")
+    with _torch.outside_transforms():  # vmap has no part in these, and would double their cost
+        result = compute(x, bias)
+        saved, size = tracker.save(x, result.dtype), result.numel()
+        tracker.expect_factors(ref.position, (x.numel() + size) // samples)
+        shape = samples, size // (samples * outputs), outputs
+        result = tracker.tape.tap(result, (x, bias if own_bias is None else None), read, shape)
+    result = tracker.lift(result)
     return result if late_bias is None else result + late_bias.to(result.dtype)
 
 

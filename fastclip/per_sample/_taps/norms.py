@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fastclip.per_sample._matrix.blocks import row_ranges
+from fastclip.per_sample._matrix.gram import row_ranges
 from fastclip.per_sample._taps.tracker import Tracker, is_dense
 from fastclip.per_sample._taps.uses import OtherUse, Use
 

@@ -3,10 +3,9 @@
 from __future__ import annotations
 
 import collections
-import contextlib
 import functools
 from collections.abc import Callable, Iterable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -19,10 +18,20 @@ from fastclip.per_sample._taps.uses import Use
 Reader = Callable[[Tensor], Iterable[tuple[int, Use]]]
 
 
+def accumulator_hooks(parameter: Tensor) -> list[Callable[..., Any]]:
+    """The pre-hooks of the node that adds to its ``.grad``, which ``autograd.grad`` never runs."""
+    if _torch.use_count(parameter) == 1 or not parameter.requires_grad:  # it has no such node
+        return []
+    node = get_gradient_edge(parameter).node
+    with node.register_prehook(lambda grads: None) as probe:
+        hooks: Any = probe.hooks_dict_ref()  # All of a node's pre-hooks share it.
+    return list(hooks.values())
+
+
 class _Tap(NamedTuple):
     edge: GradientEdge
-    shape: torch.Size
-    inputs: list[GradientEdge]  # the operation's inputs, but for the parameters that read covers
+    shape: Sequence[int]
+    inputs: list[Node]  # the operation's inputs, but for the parameters that read covers
     read: Reader
 
 
@@ -45,8 +54,15 @@ class Tape:
 
     def __init__(self) -> None:
         self._taps: dict[Node, _Tap] = {}
+        self._untapped: set[Node] = set()
 
-    def tap(self, result: Tensor, inputs: Iterable[Tensor | None], read: Reader) -> Tensor:
+    def tap(
+        self,
+        result: Tensor,
+        inputs: Iterable[Tensor | None],
+        read: Reader,
+        shape: Sequence[int] | None = None,
+    ) -> Tensor:
         """Arrange for ``read`` to get the gradient of ``result``; use what this returns instead."""
         # An in-place write to a view reroutes its gradient around the view's node, not its base's.
         base = _torch.view_base(result)
@@ -56,19 +72,28 @@ class Tape:
             base.numel() == result.numel() and base.is_contiguous() and result.is_contiguous()
         ):
             base = result = result.clone()
-        self.tap_node(base, result.shape, inputs, read)
+        self.tap_node(base, result.shape if shape is None else shape, inputs, read)
         return result
 
     def tap_node(
-        self, tensor: Tensor, shape: torch.Size, inputs: Iterable[Tensor | None], read: Reader
+        self, tensor: Tensor, shape: Sequence[int], inputs: Iterable[Tensor | None], read: Reader
     ) -> None:
         edge = get_gradient_edge(tensor)
-        edges = [get_gradient_edge(x) for x in inputs if x is not None and x.requires_grad]
-        self._taps[edge.node] = _Tap(edge, shape, edges, read)
+        nodes = [
+            x.grad_fn or get_gradient_edge(x).node
+            for x in inputs
+            if x is not None and x.requires_grad
+        ]
+        self._taps[edge.node] = _Tap(edge, shape, nodes, read)
 
     def untap(self, node: Node) -> None:
-        """Leave the parameters of that operation, if it is tapped, for ``survey`` to find."""
-        self._taps.pop(node, None)
+        """Leave the parameters of that operation and all beneath it for ``survey`` to find."""
+        pending = [node]
+        while pending:
+            if (node := pending.pop()) not in self._untapped:
+                self._untapped.add(node)
+                self._taps.pop(node, None)
+                pending += [child for child, _ in node.next_functions if child is not None]
 
     def survey(self, result: Tensor) -> Survey:
         """Walk the graph of ``result``, stepping over each tapped operation to its inputs."""
@@ -79,7 +104,7 @@ class Tape:
             node = pending.pop()
             if (tap := self._taps.get(node)) is not None:
                 tapped.append(node)
-                children = [edge.node for edge in tap.inputs]
+                children = tap.inputs
             else:
                 children = [child for child, _ in node.next_functions if child is not None]
                 has_function |= isinstance(node, BackwardCFunction)
@@ -123,10 +148,11 @@ class Tape:
         def hook(node: Node, index: int, grads: Sequence[Tensor | None]) -> None:
             read(node, grads[index])
 
-        with contextlib.ExitStack() as hooks:
+        handles = []
+        try:
             for node in survey.inner:
                 index = self._taps[node].edge.output_nr
-                hooks.enter_context(node.register_prehook(functools.partial(hook, node, index)))
+                handles.append(node.register_prehook(functools.partial(hook, node, index)))
             wanted = [*(self._taps[node].edge for node in survey.outermost), *leaves]
             grads = torch.autograd.grad(
                 result,
@@ -134,6 +160,9 @@ class Tape:
                 retain_graph=retain_graph,
                 allow_unused=True,
             )
+        finally:
+            for handle in handles:
+                handle.remove()
         for node, grad in zip(survey.outermost, grads, strict=False):
             read(node, grad)
         return grads[len(survey.outermost) :]

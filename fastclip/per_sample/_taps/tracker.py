@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from fastclip import _torch
+from fastclip.per_sample._matrix.forms import columns
 from fastclip.per_sample._taps.tape import Tape
 from fastclip.per_sample._taps.uses import OtherUse, Use
 
@@ -26,8 +27,7 @@ def is_dense(value: object) -> TypeGuard[Tensor]:
     return isinstance(value, Tensor) and value.layout == torch.strided and not value.is_nested
 
 
-def is_batched(value: Tensor) -> bool:
-    return _torch.is_batched(value)
+is_batched: Callable[[Tensor], bool] = _torch.is_batched
 
 
 def unwrapped(value: Tensor) -> Tensor:
@@ -36,7 +36,11 @@ def unwrapped(value: Tensor) -> Tensor:
 
 
 def _place(device: torch.device, dtype: torch.dtype, tensor: Tensor) -> Tensor:
-    return tensor.to(device, dtype if tensor.is_floating_point() else None).contiguous()
+    """``tensor`` as H holds it. A complex number becomes a pair."""
+    if tensor.dtype is not dtype or tensor.device != device:
+        tensor = torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor
+        tensor = tensor.to(device, dtype if tensor.is_floating_point() else None)
+    return tensor.contiguous()
 
 
 class Tracker:
@@ -67,6 +71,7 @@ class Tracker:
         self.source_sizes: dict[int, int] = collections.defaultdict(int)
         self._parameters, self._reserve = parameters, reserve
         self._level = _torch.transform_level()
+        self.vmapped = self._level is not None
         self._refs = {  # a subclass may redefine any operation, so it is left to autograd
             id(parameter): ParameterRef(position, transposed=False)
             for position, parameter in enumerate(self._parameters)
@@ -75,10 +80,6 @@ class Tracker:
         self._transposes: list[Tensor] = []  # kept alive, so that their ids stay theirs
         self._exposed: set[int] = set()
         self._copies: dict[int, Tensor] = {}
-
-    @property
-    def vmapped(self) -> bool:
-        return self._level is not None
 
     def inside_another_transform(self) -> bool:
         return _torch.transform_level() != self._level
@@ -93,14 +94,15 @@ class Tracker:
         if ref is None:
             return None
         parameter = self._parameters[ref.position]
-        return ref if parameter.dim() == 2 and parameter.numel() else None
+        is_real_matrix = parameter.dim() == 2 and not parameter.is_complex()
+        return ref if is_real_matrix and parameter.numel() else None
 
     def positions(self, values: Iterable[Any]) -> list[int]:
         """The parameters among ``values``, nested lists included, frozen or not."""
-        found = []
+        found, refs = [], self._refs
         for value in values:
-            if (ref := self._refs.get(id(value))) is not None:
-                found.append(ref.position)
+            if id(value) in refs:
+                found.append(refs[id(value)].position)
             elif isinstance(value, (list, tuple)):
                 found += self.positions(value)
         return found
@@ -111,13 +113,13 @@ class Tracker:
         return view
 
     def expose(self, tensor: Tensor) -> None:
-        """``fn`` is taking ``tensor.grad_fn``, where it can hang hooks that no tap would see."""
+        """``fn`` is taking ``tensor.grad_fn``, from which it can hang hooks that no tap sees."""
         if (node := unwrapped(tensor).grad_fn) is None:
             return
         if self.vmapped:
             raise NotImplementedError("it reads grad_fn, as a module's backward hook does")
         self.tape.untap(node)
-        if (ref := self.find(tensor)) is not None:
+        if (ref := self.find(tensor)) is not None:  # a transpose, whose uses are yet to be tapped
             self._exposed.add(ref.position)
 
     def hooked(self) -> set[int]:
@@ -132,7 +134,9 @@ class Tracker:
         """``tensor`` beneath vmap, with the sample dimension first."""
         if self._level is None:
             return tensor
-        return _torch.remove_batch_dim(self.swap(tensor, use), self._level, self.samples, 0)
+        if id(tensor) in self._refs:
+            tensor = self.swap(tensor, use)
+        return _torch.remove_batch_dim(tensor, self._level, self.samples, 0)
 
     def lift(self, tensor: Tensor) -> Tensor:
         return tensor if self._level is None else _torch.add_batch_dim(tensor, 0, self._level)
@@ -141,7 +145,10 @@ class Tracker:
         """A getter for the present values of ``lowered``, in the ``dtype`` that it is used in."""
         # Memory that differs by sample was allocated under vmap, and nothing outside can write it.
         private = self.vmapped and self.samples > 1 and lowered.stride(0) != 0
-        saved = lowered.detach().to(dtype, copy=not private).contiguous()
+        saved = lowered.detach()
+        saved = (
+            saved if private and saved.dtype is dtype else saved.to(dtype, copy=True)
+        ).contiguous()
         version = _torch.version_of(saved)
 
         def get() -> Tensor:
@@ -174,7 +181,7 @@ class Tracker:
         parameter, place = self._parameters[position], self.place
 
         def read(grad: Tensor) -> Iterator[tuple[int, Use]]:
-            values = place(grad).view(len(grad), parameter.numel())
+            values = place(grad).view(len(grad), columns(parameter))
             yield position, OtherUse(values, f"used by {use}")
 
         with _torch.outside_transforms():  # or one that fn has started would claim the copies

@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from fastclip.per_sample._matrix.blocks import Block, Factored, Lookups, Stored, row_ranges
-from fastclip.per_sample._matrix.forms import BIAS, MANY_USES, factor_size, worth_factoring
+from fastclip.per_sample._matrix.blocks import Block, Factored, Lookups, Stored
+from fastclip.per_sample._matrix.forms import BIAS, MANY_USES, factor_size
+from fastclip.per_sample._matrix.gram import row_ranges
 from fastclip.per_sample._matrix.patches import Convolved, Factors, as_products
-from fastclip.per_sample._matrix.precision import working
+from fastclip.per_sample._matrix.precision import without_autocast, working
 
 
 class ProductUse(NamedTuple):
@@ -47,14 +49,22 @@ def by_token(tensor: Tensor, samples: int, width: int) -> Tensor:
 
 
 class ParameterSum:
-    """Adds up one parameter's parts as the backward pass finds them.
+    """Adds up one parameter's uses as the backward pass finds them.
 
     Factors wait until they outgrow the gradients themselves, and are then multiplied out together.
     So memory stays within twice the smaller form, and many small uses cost one large product.
     """
 
-    def __init__(self, shape: torch.Size, samples: int, *, keep_factors: bool) -> None:
-        self._shape, self._samples = shape, samples
+    def __init__(
+        self,
+        shape: torch.Size,
+        samples: int,
+        pays: Callable[[int, torch.Size], bool],
+        *,
+        keep_factors: bool,
+    ) -> None:
+        """``pays`` says whether factors of so many elements a sample should stand for a shape."""
+        self._shape, self._samples, self._pays = shape, samples, pays
         self._products: list[Factors] = []
         self._lookups: list[TableUse] = []
         self._held = 0
@@ -68,27 +78,27 @@ class ParameterSum:
         self.biases: set[int | None] = set()  # what this weight's layers added
         self.weights: set[int | None] = set()  # the layers that added this bias
 
-    def add(self, part: Use) -> None:
-        self.only_products &= isinstance(part, ProductUse)
-        self.sparse &= not isinstance(part, ProductUse) and part.sparse
-        self.weights.add(part.weight if isinstance(part, OtherUse) else None)
-        if isinstance(part, OtherUse):
-            if part.weight is None or self._form == MANY_USES:
-                self._form = f"stored: {part.reason}"
-            self._store(part.values, owned=False)
-        elif isinstance(part, TableUse):
-            self._lookups.append(part)
-            self._held += part.values[0].numel()
+    def add(self, use: Use) -> None:
+        self.only_products &= isinstance(use, ProductUse)
+        self.sparse &= not isinstance(use, ProductUse) and use.sparse
+        self.weights.add(use.weight if isinstance(use, OtherUse) else None)
+        if isinstance(use, OtherUse):
+            if use.weight is None or self._form == MANY_USES:
+                self._form = f"stored: {use.reason}"
+            self._store(use.values, owned=False)
+        elif isinstance(use, TableUse):
+            self._lookups.append(use)
+            self._held += use.values[0].numel()
         else:
-            self.transposed = part.transposed  # the first use, since backward comes to it last
-            self.biases.add(part.bias)
-            self._products.append(part.factors)
-            self._held += factor_size(part.factors.tokens, self._shape, part.factors.groups)
-            if isinstance(part.factors, Convolved) and self._form == MANY_USES:
+            self.transposed = use.transposed  # the first use, since backward comes to it last
+            self.biases.add(use.bias)
+            self._products.append(use.factors)
+            self._held += factor_size(use.factors.tokens, self._shape, use.factors.groups)
+            if isinstance(use.factors, Convolved) and self._form == MANY_USES:
                 self._form = "stored: a convolution"
             if self.kept is not None:
-                self.kept.append(part.factors)
-        if self._held and not self.sparse and not worth_factoring(self._held, self._shape):
+                self.kept.append(use.factors)
+        if self._held and not self.sparse and not self._pays(self._held, self._shape):
             self._multiply_out()
 
     def _store(self, values: Tensor, *, owned: bool) -> None:
@@ -104,18 +114,19 @@ class ParameterSum:
         self._products, self._lookups, self._held = [], [], 0
         like = products[0].tensors()[0] if products else lookups[0].values
         size, dtype = self._shape.numel(), working(like.dtype, like.device)
-        if plain := [use for use in products if isinstance(use, Factored)]:
-            joined = as_products(plain)
-            if dtype == like.dtype:
-                values = joined.left.mT @ joined.right
-            else:
-                values = like.new_empty(self._samples, joined.height, joined.width)
-                for rows in row_ranges(self._samples, size, like):
-                    values[rows] = joined.select(rows).matrix_rows(0, joined.height, dtype)
-            self._store(values.flatten(1), owned=True)
-        for use in products:
-            if isinstance(use, Convolved):
-                self._store(use.multiplied_out(dtype), owned=True)
+        with without_autocast(like.device):
+            if plain := [use for use in products if isinstance(use, Factored)]:
+                joined = as_products(plain)
+                if dtype == like.dtype:
+                    values = joined.left.mT @ joined.right
+                else:
+                    values = like.new_empty(self._samples, joined.height, joined.width)
+                    for rows in row_ranges(self._samples, size, like):
+                        values[rows] = joined.select(rows).matrix_rows(0, joined.height, dtype)
+                self._store(values.flatten(1), owned=True)
+            for use in products:
+                if isinstance(use, Convolved):
+                    self._store(use.multiplied_out(dtype), owned=True)
         if lookups:
             table = like.new_zeros(self._samples, *self._shape)
             for index, values, _ in lookups:
