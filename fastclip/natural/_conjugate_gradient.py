@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 import warnings
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
@@ -11,13 +12,17 @@ import torch
 from torch import Tensor, nn
 
 from fastclip._arguments import as_count
+from fastclip._backends.batch import widest
 from fastclip._backends.memory import densified
 from fastclip.natural._preconditioner import Preconditioner
 from fastclip.per_sample._jacobian import Jacobian
 from fastclip.per_sample._matrix.matrix import Matrix
+from fastclip.per_sample._matrix.precision import may_wait
 
 # Curvature below minus this share of the damping is too negative to be put down to rounding.
 _NEGATIVE = 1e-3
+# True products were linear to 0.03 even in bfloat16, and rounding errors to 0.2 at best.
+_NOT_LINEAR = 0.08
 
 
 class ConjugateGradient(Preconditioner):
@@ -58,10 +63,17 @@ class ConjugateGradient(Preconditioner):
                 to the distribution itself, whose Hessian is F. Its graph is kept, and serves until
                 the parameters change or a backward pass frees it. Or a Jacobian H, for
                 ``F = H.T @ H / N``.
+
+        Raises:
+            ValueError: If the divergence has no curvature, as when nothing was detached. Finding
+                that out takes two products, and one wait for the device.
         """
         if isinstance(curvature, Tensor):
             slopes = self._differentiate(curvature)
-            self._product = functools.partial(_hessian_product, slopes, self._parameters)
+            product = functools.partial(_hessian_product, slopes, self._parameters)
+            if may_wait(curvature):
+                self._refuse_if_flat(product)
+            self._product = product
             self._indefinite = torch.zeros((), dtype=torch.bool, device=self._device)
         else:
             self._product = functools.partial(_sampled_product, self._matrix_of(curvature))
@@ -89,6 +101,17 @@ class ConjugateGradient(Preconditioner):
             )
         return _Slopes(slopes)
 
+    def _refuse_if_flat(self, product: Callable[[Tensor], Tensor]) -> None:
+        """Terms that cancel leave rounding errors, which unlike a true product are not linear."""
+        index = torch.arange(sum(self._sizes), dtype=widest(self._device), device=self._device)
+        probe = index.square_().cos_().to(self._dtype)
+        first, second = (self._run(product, probe * scale) / scale for scale in (1, 0.7))
+        if (first - second).abs().max() >= _NOT_LINEAR * first.abs().max() < math.inf:
+            raise ValueError(
+                "the Hessian of the KL divergence is zero, or lost in rounding; take the "
+                "divergence from a detached copy of the distribution to the distribution itself"
+            )
+
     def _watch(self, direction: Tensor, product: Tensor) -> None:
         """Record whether F curves downwards along ``direction``, given ``F @ direction``."""
         if self._indefinite is not None:
@@ -100,7 +123,7 @@ class ConjugateGradient(Preconditioner):
         if self._indefinite is None:
             return curvature
         self._watch(step, product)
-        if _can_wait_for(step) and bool(self._indefinite):
+        if may_wait(step) and bool(self._indefinite):
             warnings.warn(
                 "the KL divergence has negative curvature, so its Hessian is no Fisher matrix, and "
                 "the step is scaled by a cautious bound; take the divergence from a detached copy "
@@ -142,10 +165,6 @@ class _Slopes(list[Tensor | None]):
 
     def __reduce__(self) -> tuple[Any, ...]:
         return list, ([None] * len(self),)
-
-
-def _can_wait_for(tensor: Tensor) -> bool:
-    return not tensor.is_meta and not (tensor.is_cuda and torch.cuda.is_current_stream_capturing())
 
 
 def _passes_once_differentiable(slopes: Iterable[Tensor | None]) -> bool:

@@ -97,6 +97,31 @@ def test_a_kl_without_curvature_is_refused():
             fisher.update(flat)
 
 
+DISTRIBUTIONS = {
+    "categorical": lambda y: Categorical(logits=y),
+    "normal": lambda y: Normal(y[:, :2], y[:, 2:].exp()),
+    "fixed deviation": lambda y: Normal(y, 0.3),
+    "bernoulli": lambda y: torch.distributions.Bernoulli(logits=y),
+    "beta": lambda y: torch.distributions.Beta(*y.exp().add(1).chunk(2, 1)),
+}
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32, torch.float64])
+@pytest.mark.parametrize("samples", [1, 500])
+@pytest.mark.parametrize("name", DISTRIBUTIONS)
+def test_a_kl_with_nothing_detached_is_refused(name, samples, dtype):
+    model = nn.Sequential(nn.Linear(8, 32), nn.Tanh(), nn.Linear(32, 4)).to(dtype)
+    fisher, make = natural.ConjugateGradient(model), DISTRIBUTIONS[name]
+    inputs, gradient = torch.randn(samples, 8, dtype=dtype), torch.randn(420)
+    outputs = model(inputs).to(torch.promote_types(dtype, torch.float32))
+    fisher.update(kl_divergence(make(outputs.detach()), make(outputs)).mean())
+    step, same = fisher.solve(gradient), make(outputs)
+    for pair in ((same, same), (same, make(outputs)), (same, make(model(inputs).to(outputs)))):
+        with pytest.raises(ValueError, match="detached copy"):
+            fisher.update(kl_divergence(*pair).mean())
+    assert torch.equal(fisher.solve(gradient), step)
+
+
 @pytest.mark.parametrize("seed", range(6))
 def test_a_kl_from_an_earlier_policy_warns_and_is_still_capped(seed):
     torch.manual_seed(seed)
@@ -148,9 +173,8 @@ def test_fused_attention_names_the_way_out():
     model = nn.TransformerEncoderLayer(8, 2, 16, dropout=0.0, batch_first=True)
     inputs, gradient = torch.randn(3, 4, 8), torch.randn(600)
     fisher = natural.ConjugateGradient(model, iterations=2)
-    fisher.update(kl(model, inputs))
     with pytest.raises(RuntimeError, match=r"sdpa_kernel\(MATH\)"):
-        fisher.solve(gradient)
+        fisher.update(kl(model, inputs))
     with sdpa_kernel(SDPBackend.MATH):
         fisher.update(kl(model, inputs))
     assert fisher.solve(gradient) @ gradient > 0
