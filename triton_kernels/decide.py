@@ -24,9 +24,9 @@ from .header import (
     THRESHOLDS,
     TOTAL_NORM,
     WIDE,
-    WORKSPACE,
     number,
     scalar,
+    workspace_of,
 )
 from .reduce import L2, join_all
 from .table import MAX_PROGRAMS
@@ -44,15 +44,15 @@ def norm_of(partials: tl.tensor, count: tl.tensor, order: tl.tensor) -> tl.tenso
 @triton.jit
 def norms_of(table: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
     """Before and after the clamp."""
-    workspace, count = tl.load(table + WORKSPACE), tl.load(table + PARTIALS)
-    partials, order = pointer(workspace, FLOAT64), tl.load(table + ORDER)
+    partials, count, order = workspace_of(table), tl.load(table + PARTIALS), tl.load(table + ORDER)
     if count > 0:
         raw = norm_of(partials, count, order)
         clamped = raw
         if number(table + CLIP_VALUE) != INF:
-            clamped = norm_of(partials + MAX_PROGRAMS, count, order)
+            clamped = norm_of(partials + count, count, order)
     elif tl.load(table + REPORT) != 0:
-        raw, clamped = tl.load(partials), tl.load(partials + 1)
+        given = pointer(tl.load(table + TOTAL_NORM + 1), FLOAT64)
+        raw, clamped = tl.load(given), tl.load(given + 1)
     else:
         raw = scalar(table + TOTAL_NORM)
         clamped = raw

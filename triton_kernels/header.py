@@ -16,8 +16,8 @@ from .elements import (
 )
 
 # `Launcher` writes these. An address is 0 if there is nothing to put there.
-WORKSPACE = tl.constexpr(0)  # The address of the partials, or of the norms to be judged.
-PARTIALS = tl.constexpr(1)  # How many there are; 0 if nothing is measured.
+WORKSPACE = tl.constexpr(0)  # The word at which the scratch memory starts, after the table.
+PARTIALS = tl.constexpr(1)  # How many partial sums it has; 0 if nothing is measured.
 WIDE = tl.constexpr(2)  # Whether the norm and the factor are float64, or else float32.
 JUDGED = tl.constexpr(3)  # Whether `judge_kernel` has published the results.
 NORMS = tl.constexpr(4)  # The address of what `Batch.reduce` or `Batch.stats` returns.
@@ -34,7 +34,7 @@ SKIPS = tl.constexpr(19)
 # Two words each, for `scalar`.
 SCALE = tl.constexpr(20)
 FOUND_INF = tl.constexpr(22)
-TOTAL_NORM = tl.constexpr(24)
+TOTAL_NORM = tl.constexpr(24)  # For `Batch.decide`, the address is that of its two norms.
 MAX_NORM = tl.constexpr(26)
 SKIP_ABOVE = tl.constexpr(28)
 # Those of the last two scalars: a history's address and length, whether it is a z-score's, and
@@ -42,6 +42,11 @@ SKIP_ABOVE = tl.constexpr(28)
 THRESHOLDS = tl.constexpr(30)
 THRESHOLD_WORDS = tl.constexpr(7)
 HEADER_WORDS = tl.constexpr(44)
+
+
+@triton.jit
+def workspace_of(table: tl.tensor) -> tl.tensor:
+    return (table + tl.load(table + WORKSPACE)).to(tl.pointer_type(tl.float64))
 
 
 @triton.jit

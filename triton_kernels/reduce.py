@@ -10,18 +10,16 @@ from .elements import (
     BFLOAT16,
     FLOAT16,
     FLOAT32,
-    FLOAT64,
     INF,
     pointer,
     rounded,
     widen,
     working_type,
 )
-from .header import CLIP_VALUE, ORDER, PARAMETERS, PARTIALS, WORKSPACE, number
+from .header import CLIP_VALUE, ORDER, PARAMETERS, PARTIALS, number, workspace_of
 from .table import (
     CHUNK,
     EDGE,
-    MAX_PROGRAMS,
     PARAMETER_WORDS,
     STEPS,
     THREADS,
@@ -136,7 +134,7 @@ def reduce_chunks(
 def counts_of(table: tl.tensor) -> tl.tensor:
     """The step counts as the first launch found them. The second reads these copies, so one of its
     programs may write a count while the others still need the old one."""
-    return pointer(tl.load(table + WORKSPACE) + 16 * MAX_PROGRAMS, FLOAT32)
+    return (workspace_of(table) + 2 * tl.load(table + PARTIALS)).to(tl.pointer_type(tl.float32))
 
 
 @triton.jit
@@ -175,7 +173,7 @@ def reduce_kernel(table: tl.tensor, DTYPES: tl.constexpr) -> None:
                     )  # fmt: skip
             chunk += last - first
             entry += 1
-        partial = pointer(tl.load(table + WORKSPACE), FLOAT64) + tl.program_id(0)
+        partial = workspace_of(table) + tl.program_id(0)
         tl.store(partial, join_all(raw, order))
         if clip_value != INF:
-            tl.store(partial + MAX_PROGRAMS, join_all(clamped, order))
+            tl.store(partial + tl.load(table + PARTIALS), join_all(clamped, order))

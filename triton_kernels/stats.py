@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 
 from .elements import FLOAT64, INF, pointer, widen, working_type
-from .header import NORMS, SHARE, WORKSPACE
+from .header import NORMS, SHARE, workspace_of
 from .reduce import L2, fold
 from .table import (
     CHUNK,
@@ -86,7 +86,7 @@ def survey_chunks(
 
 @triton.jit
 def survey_kernel(table: tl.tensor, DTYPES: tl.constexpr) -> None:
-    partials = pointer(tl.load(table + WORKSPACE), FLOAT64)
+    partials = workspace_of(table)
     entry, chunk, stop = own_chunks(table)
     while chunk < stop:
         src, _dst, numel, kind, first, last = read_entry(table, entry, chunk, stop)
@@ -105,7 +105,7 @@ def stats_kernel(table: tl.tensor) -> None:
     start, end = tl.load(starts), tl.load(starts + 1)
     program = start // share + tl.arange(0, MAX_PROGRAMS)
     met = tl.maximum(program * share, start) < end
-    rows = pointer(tl.load(table + WORKSPACE), FLOAT64) + (entry + program) * FIELDS
+    rows = workspace_of(table) + (entry + program) * FIELDS
     stats = (
         tl.load(rows, met, 0.0),
         tl.load(rows + 1, met, INF),

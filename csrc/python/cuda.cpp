@@ -153,10 +153,10 @@ class Kernels {
   py::tuple report_into(cuda::Results& results, bool wide) const {
     results.dtype = wide ? DType::float64 : DType::float32;
     char* norms;
-    py::tuple report =
-        py::make_tuple(empty(py::make_tuple(4), dtype(results.dtype), norms),
-                       empty(py::make_tuple(2), bool_, results.found_inf),
-                       empty(py::tuple(), dtype(DType::float32), results.found_inf_float));
+    py::tuple report = py::make_tuple(
+        empty(five_, dtype(results.dtype), norms), empty(two_, bool_, results.found_inf),
+        wide ? empty(py::tuple(), dtype(DType::float32), results.found_inf_float) : py::none());
+    if (!wide) results.found_inf_float = reinterpret_cast<float*>(norms) + 4;
     const size_t size = wide ? sizeof(double) : sizeof(float);
     results.raw_norm = norms, results.total_norm = norms + size;
     results.max_norm = norms + 2 * size, results.final_norm = norms + 3 * size;
@@ -204,6 +204,7 @@ class Kernels {
   }
 
   py::object device_, empty_, keywords_, dtypes_[kDTypes], bool_;
+  py::int_ two_ = 2, five_ = 5;
   int index_;
   std::unique_ptr<cuda::Gpu> gpu_;
 };

@@ -139,7 +139,7 @@ struct Words {
   }
 };
 
-// Returns (the words, how many programs share the chunks, whether a slot counts its steps, what
+// Returns (the words, how many programs share the chunks, how many step counts to copy, what
 // the words point into). With no programs, the entries are left out.
 py::tuple table_of(const TensorList& list, py::handle tuple, int64_t chunk, int64_t programs) {
   if (chunk < 1 || programs < 0) throw py::value_error("no such grid");
@@ -180,7 +180,7 @@ py::tuple table_of(const TensorList& list, py::handle tuple, int64_t chunk, int6
   }
   const py::bytes bytes(reinterpret_cast<const char*>(words.all.data()),
                         words.all.size() * sizeof(int64_t));
-  return py::make_tuple(bytes, divided(chunks, share), counts, call.kept);
+  return py::make_tuple(bytes, divided(chunks, share), counts ? slots : 0, call.kept);
 }
 
 }  // namespace

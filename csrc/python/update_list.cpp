@@ -3,6 +3,7 @@
 #include <pybind11/stl.h>
 
 #include "python/inspector.h"
+#include "python/lookahead.h"
 #include "python/request.h"
 
 namespace fastclip {
@@ -235,10 +236,38 @@ class States {
     return owned(found ? value : item(dict_, parameter));
   }
 
+  // The next item's value, or null.
+  PyObject* next() {
+    PyObject* value = nullptr;
+    return PyDict_Next(dict_.ptr(), &position_, nullptr, &value) ? value : nullptr;
+  }
+
  private:
   py::handle dict_;
   Py_ssize_t position_ = 0;
 };
+
+constexpr int kWindow = 16;
+
+// Asks for the next few parameters and their state, a level of pointers at a time.
+void look_ahead(py::handle parameters, Py_ssize_t first, States states) {
+  PyObject *dicts[kWindow], *tensors[kWindow * 8];
+  int dict_count = 0, count = 0;
+  for (; count < kWindow && first + count < PyList_GET_SIZE(parameters.ptr()); ++count) {
+    ask_for(tensors[count] = PyList_GET_ITEM(parameters.ptr(), first + count));
+    if (PyObject* state = states.next()) ask_for(dicts[dict_count++] = state);
+  }
+  for (int i = 0; i < dict_count; ++i) {
+    if (PyDict_Check(dicts[i])) ask_for(reinterpret_cast<PyDictObject*>(dicts[i])->ma_keys, 2);
+  }
+  for (int i = 0; i < dict_count; ++i) {
+    PyObject* value;
+    for (Py_ssize_t at = 0; count < kWindow * 8 && PyDict_Next(dicts[i], &at, nullptr, &value);) {
+      ask_for(tensors[count++] = value);
+    }
+  }
+  for (int i = 0; i < count; ++i) ask_for_inside(tensors[i]);
+}
 
 // The whole step as one list, if the kernels of one device take it all as it stands; else None.
 py::object direct_updates(py::handle groups, py::handle state, py::handle method, bool unscales) {
@@ -253,6 +282,7 @@ py::object direct_updates(py::handle groups, py::handle state, py::handle method
     const py::object parameters = owned(item(group, keys().params));
     if (!PyList_Check(parameters.ptr())) return py::none();
     for (Py_ssize_t j = 0; j < PyList_GET_SIZE(parameters.ptr()); ++j, ++place) {
+      if (j % kWindow == 0) look_ahead(parameters, j, states);
       const py::object weight = owned(PyList_GET_ITEM(parameters.ptr(), j));
       if (!is_plain(weight)) return py::none();
       const py::object grad = get(torch.grad, weight);

@@ -201,11 +201,16 @@ Findings = Iterable[Any]
 class Packed:
     """`Findings` as a GPU writes them. Seven allocations would take as long as its launches."""
 
-    def __init__(self, norms: Tensor, flags: Tensor, found_inf_float: Tensor) -> None:
+    __slots__ = "flags", "found_inf_float", "norms"
+
+    def __init__(self, norms: Tensor, flags: Tensor, found_inf_float: Tensor | None) -> None:
+        """The last is None if the norms are float32 too, and it is the fifth of those."""
         self.norms, self.flags, self.found_inf_float = norms, flags, found_inf_float
 
     def __iter__(self) -> Iterator[Tensor]:
-        return iter((*self.norms.unbind(), *self.flags.unbind(), self.found_inf_float))
+        *norms, fifth = self.norms.unbind()
+        own = self.found_inf_float
+        return iter((*norms, *self.flags.unbind(), fifth if own is None else own))
 
 
 Update = Callable[[Request], None]

@@ -214,11 +214,11 @@ def test_offsets_past_32_bits(device, monkeypatch):
     skipped = 2**33
     upload, row = launch.upload, header.HEADER_WORDS.value
 
-    def lengthened(words, device):
+    def lengthened(words, *rest):
         words[row] = words[row + 1] = x.data_ptr() - 4 * skipped
         words[row + 2] += skipped
         words[row + table.ENTRY_WORDS.value] = -skipped // CHUNK
-        return upload(words, device)
+        return upload(words, *rest)
 
     monkeypatch.setattr(launch, "upload", lengthened)
     norm, expected = norm64([x]), x / 2

@@ -62,7 +62,7 @@ def recording(arch, capturing=False):
         mock.patch.object(driver, "_active", recorder),
         mock.patch.object(launch, "on_device", lambda device: nullcontext()),
         # They are kept by device, and here one device plays every architecture.
-        mock.patch.object(launch, "_launcher", cache(launch._launcher.__wrapped__)),
+        mock.patch.object(launch, "_kernels_for", cache(launch._kernels_for.__wrapped__)),
         mock.patch.object(launch, "_word_writer", cache(launch._word_writer.__wrapped__)),
         mock.patch.object(torch.cuda, "is_current_stream_capturing", lambda: capturing),
     ):
