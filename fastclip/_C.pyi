@@ -6,6 +6,7 @@ from typing import Any, SupportsFloat
 from torch import Tensor, device
 
 from fastclip._backends.batch import Grid, Request, Usage
+from fastclip._backends.runs import Runs
 from fastclip._rules import Method, Row
 
 class TensorList:
@@ -100,6 +101,7 @@ class cuda:
         def join_ranks(
             self, tables: TensorList, grid: Grid, asserts: bool, /
         ) -> tuple[Tensor, Tensor]: ...
+        def sum_runs(self, tensors: TensorList, runs: Runs, distinct: Tensor, /) -> None: ...
         def run(self, tensors: TensorList, request: Request, /) -> Sequence[Tensor]: ...
         def clip(
             self, tensors: TensorList, order: float, max_norm: float | Tensor, /

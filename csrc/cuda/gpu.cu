@@ -3,6 +3,7 @@
 #include <stdexcept>
 #include <string>
 
+#include "cuda/coalesce.cuh"
 #include "cuda/gpu.h"
 #include "cuda/judge.cuh"
 #include "cuda/ranks.cuh"
@@ -111,7 +112,22 @@ class Launcher final : public Gpu {
     launch(ranks_kernel, 1, stream, tables, grid, joined, norm, asserts);
   }
 
+  void sum_runs(const Runs& runs, void* workspace, void* stream) const override {
+    auto* starts = static_cast<int64_t*>(workspace);
+    auto* tiles = reinterpret_cast<double*>(starts + runs.capacity + 1);
+    const int64_t per_row =
+        runs.width / (is_packed(runs) ? kVectorBytes / item_size(runs.dtype) : 1);
+    launch(tiles_kernel, blocks_across(std::max(runs.rows, runs.rows / runs.tile * per_row)),
+           stream, runs, starts, tiles);
+    launch(sums_kernel, blocks_across(runs.capacity * per_row), stream, runs, starts, tiles);
+  }
+
  private:
+  // For across_grid. Blocks beyond those that run at once even out work of uneven length.
+  unsigned blocks_across(int64_t count) const {
+    return std::min<int64_t>(count / kThreads + 1, 8 * max_blocks_);
+  }
+
   // No more blocks than run at once: the second launch reads a partial sum for each of the first's.
   unsigned blocks_for(uint32_t chunks) const { return std::min(chunks, max_blocks_); }
 

@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "ranks.h"
+#include "rows.h"
 #include "threshold.h"
 #include "update.h"
 
@@ -57,6 +58,8 @@ class Gpu {
   // `joined` gets each row and then their total. If `asserts`, a conflict ends the process.
   virtual void join_ranks(const ranks::Row* tables, const ranks::Grid& grid, ranks::Row* joined,
                           float* norm, bool asserts, void* stream) const = 0;
+  // An index out of range is a device-side assertion.
+  virtual void sum_runs(const Runs& runs, void* workspace, void* stream) const = 0;
 };
 
 // The caller owns the result. It has C linkage so that the tests can look up an emulated build's.

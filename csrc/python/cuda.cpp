@@ -7,6 +7,7 @@
 #include "cuda_build.h"
 #include "python/gathered.h"
 #include "python/request.h"
+#include "python/sparse.h"
 #include "python/torch_state.h"
 
 namespace fastclip {
@@ -136,6 +137,12 @@ class Kernels {
     return results;
   }
 
+  void sum_runs(const TensorList& list, py::tuple tuple, py::handle distinct) const {
+    const Runs runs = runs_of(list, tuple, distinct);
+    const Workspace workspace(list.device, runs.workspace_bytes());
+    queue(list, [&](void* stream) { gpu_->sum_runs(runs, workspace.data(), stream); });
+  }
+
  private:
   py::handle dtype(DType code) const { return dtypes_[static_cast<int>(code)]; }
 
@@ -229,6 +236,7 @@ void bind_cuda(py::module_& parent) {
       .def("decide", &Kernels::decide, py::arg("tensors"), py::arg("request"), py::arg("norms"),
            py::arg("wide"))
       .def("join_ranks", &Kernels::join_ranks)
+      .def("sum_runs", &Kernels::sum_runs)
       .def("run", &Kernels::run);
 }
 

@@ -1,7 +1,10 @@
-// Binds the coalescing kernel. The tensors are contiguous, and on the CPU.
+// Binds the kernels for sparse gradients. The tensors are contiguous.
+#include "python/sparse.h"
+
 #include <pybind11/stl.h>
 
 #include "cpu/coalesce.h"
+#include "python/inspector.h"
 #include "python/request.h"
 
 namespace fastclip {
@@ -12,6 +15,14 @@ int64_t* indices_of(py::handle tensor, int64_t dims, int64_t rows) {
   const bool fits = view.dtype.code == kDLInt && view.dtype.bits == 64 && view.ndim == 2 &&
                     view.shape[0] == dims && view.shape[1] == rows;
   if (!fits) throw py::value_error("a sparse gradient's indices do not match its shape");
+  return static_cast<int64_t*>(view.data);
+}
+
+int64_t* vector_of(py::handle tensor, int64_t length, const TensorList& beside) {
+  const DLTensor view = view_of(tensor);
+  const bool fits = view.dtype.code == kDLInt && view.dtype.bits == 64 && view.ndim == 1 &&
+                    dense_numel(view) == length && same_device(view.device, beside.device);
+  if (!fits) throw py::value_error("a sparse gradient's indices do not match its values");
   return static_cast<int64_t*>(view.data);
 }
 
@@ -41,6 +52,27 @@ py::object sum(const cpu::RowGroups& groups, const TensorList& values, py::handl
 }
 
 }  // namespace
+
+Runs runs_of(const TensorList& list, py::tuple runs, py::handle distinct) {
+  const Entry &from = list.entries.at(0), &to = list.entries.at(1);
+  const int64_t rows = py::len(runs[0]), capacity = py::len(distinct);
+  const int64_t width = rows < 2 ? 0 : from.numel / rows;
+  if (!width || from.numel != rows * width || to.numel != capacity * width) {
+    throw py::value_error("a sparse gradient's values do not match its indices");
+  }
+  return {from.src,
+          to.dst,
+          vector_of(runs[0], rows, list),
+          vector_of(runs[1], rows, list),
+          vector_of(runs[2], rows - 1, list),
+          vector_of(distinct, capacity, list),
+          rows,
+          capacity,
+          width,
+          runs[3].cast<int64_t>(),
+          runs[4].cast<int64_t>(),
+          from.src_dtype};
+}
 
 void bind_sparse(py::module_& m) {
   py::class_<cpu::RowGroups>(m, "RowGroups")

@@ -4,12 +4,15 @@ import sys
 from array import array
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from math import inf
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from fastclip._native import C
+
+if TYPE_CHECKING:
+    from fastclip._backends.runs import Runs
 
 Scalar = float | Tensor
 """A number, or a real 0-d tensor that needs no gradient. Its device may not be the batch's."""
@@ -354,6 +357,10 @@ class Batch:
 
         If ``asserts``, a conflict is a device-side assertion.
         """
+        raise NotImplementedError
+
+    def sum_runs(self, runs: "Runs", distinct: Tensor) -> None:
+        """`runs.sum_in_torch` on a GPU, for a batch of the stored rows and then of their sums."""
         raise NotImplementedError
 
     def publish(self, norm: Tensor) -> Tensor:

@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from fastclip._backends.batch import Findings, Grid, KernelBatch, Packed, Request, Scalar, Update
+from fastclip._backends.runs import Runs
 from fastclip._native import C
 
 opened: dict[int, C.cuda.Kernels] = {}
@@ -61,3 +62,6 @@ class CudaBatch(KernelBatch):
 
     def join_ranks(self, grid: Grid, asserts: bool) -> tuple[Tensor, Tensor]:
         return self.kernels.join_ranks(self.tensors, grid, asserts)
+
+    def sum_runs(self, runs: Runs, distinct: Tensor) -> None:
+        self.kernels.sum_runs(self.tensors, runs, distinct)

@@ -19,6 +19,7 @@ from fastclip._backends.batch import (
     Update,
     working_dtype,
 )
+from fastclip._backends.runs import Runs
 from fastclip._native import C
 
 _OLDEST = (3, 6)
@@ -86,3 +87,6 @@ class TritonBatch(KernelBatch):
 
     def join_ranks(self, grid: Grid, asserts: bool) -> tuple[Tensor, Tensor]:
         return _kernels("ranks").join(self.tensors.sources[0], grid, asserts)
+
+    def sum_runs(self, runs: Runs, distinct: Tensor) -> None:
+        _kernels("coalesce").sum_runs(*self.tensors.sources, runs, distinct)

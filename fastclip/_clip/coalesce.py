@@ -7,18 +7,21 @@ from fastclip._arguments import Tensors, as_list
 from fastclip._backends.batch import Usage
 from fastclip._backends.reference import check_dtype
 from fastclip._lists import warn_if_gradients
-from fastclip._lists.sparse import SPARSE_LAYOUTS, coalesce
+from fastclip._lists.sparse import SPARSE_LAYOUTS, summed, trimmed
 from fastclip._native import C
 
 
 def coalesce_grads_(parameters: Tensors) -> None:
     """Sums the repeated indices of sparse gradients, in place. Dense ones are left alone.
 
+    On a GPU it waits once, to learn how many rows are left.
+
     Args:
         parameters: a tensor or an iterable of tensors.
 
     Raises:
-        IndexError: if an index is out of range. No gradient has been changed.
+        IndexError: if an index is out of range. No gradient has been changed. On a GPU it is a
+            device-side assertion.
     """
     parameters = as_list(parameters)
     grads, _ = C.collect(parameters, Usage(grads=True))
@@ -32,5 +35,5 @@ def coalesce_(grads: list[Tensor]) -> None:
     for grad in sparse:
         check_dtype(grad, clamps=False)
     with torch.no_grad():
-        for each in [coalesce(grad) for grad in sparse]:
+        for each in trimmed([summed(grad) for grad in sparse]):
             each.commit()

@@ -50,25 +50,23 @@ def make_batch(tensors: list[Tensor], usage: Usage, outs: list[Tensor] | None = 
     """
     lists, rest = C.split(tensors, outs, usage)
     destinations = tensors if outs is None else outs
-    dense, sparse = [], []
+    dense = []
     for i in rest:
         check_dtype(tensors[i], usage.clamps)
         if tensors[i].layout in SPARSE_LAYOUTS:
-            sparse.append(i)
             continue
         dense.append(i)
         check_readable(tensors[i])
         if usage.writes:
             check_writable(destinations[i])
+    if len(dense) < len(rest):
+        return SparseBatch(tensors, usage, outs, make_batch)
     may_share = usage.writes and (dense or any(each.overlaps() for each in lists))
-    if may_share and (shared := overlapping(destinations).difference(sparse)):
+    if may_share and (shared := overlapping(destinations)):
         return SharedBatch(tensors, usage, outs, shared)
 
     parts = [(batch_for(each, usage.widens), each.positions) for each in lists]
     if dense or not tensors:
         into = None if outs is None else [outs[i] for i in dense]
         parts.append((TorchBatch([tensors[i] for i in dense], into, usage.widens), dense))
-    if sparse:
-        with torch.no_grad():
-            parts.append((SparseBatch([tensors[i] for i in sparse], usage, make_batch), sparse))
     return parts[0][0] if len(parts) == 1 else MixedBatch(parts, tensors[0].device)

@@ -8,9 +8,22 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from fastclip._backends.batch import KERNEL_ORDERS, Batch, Request, Usage, join_norms
-from fastclip._backends.choice import cpu_kernels_allowed
+from fastclip._backends.batch import (
+    KERNEL_ORDERS,
+    Batch,
+    Findings,
+    Request,
+    Scalar,
+    Update,
+    Usage,
+    is_limit,
+    join_norms,
+)
+from fastclip._backends.choice import cpu_kernels_allowed, kernels_for
+from fastclip._backends.cpu import CpuBatch
 from fastclip._backends.memory import check_readable, writing
+from fastclip._backends.runs import Runs, sum_in_torch
+from fastclip._backends.sparse_check import check_sums, is_proven
 from fastclip._native import C
 
 SPARSE_LAYOUTS = (
@@ -29,6 +42,8 @@ class Coalesced(NamedTuple):
     """``original`` itself, or its equal with each index once."""
     norm: Tensor | None = None
     """As `Batch.reduce` gives it, if it came with the summing."""
+    ranks: Tensor | None = None
+    """`Runs.ranks`, if ``tensor`` ends in padding and so does not count as coalesced."""
 
     def commit(self) -> None:
         """Makes ``original`` hold ``tensor``, and remain the object that it was."""
@@ -63,7 +78,7 @@ def _check_range(indices: Tensor, sizes: torch.Size) -> None:
             )
 
 
-def _coo(indices: Tensor, values: Tensor, shape: torch.Size, coalesced: bool) -> Tensor:
+def _coo(indices: Tensor, values: Tensor, shape: torch.Size, *, coalesced: bool) -> Tensor:
     return torch.sparse_coo_tensor(
         indices, values, shape, device=values.device, is_coalesced=coalesced, check_invariants=False
     )
@@ -80,44 +95,101 @@ def _sum_on_cpu(coo: Tensor, order: float | None) -> Coalesced | None:
         return None
     measures = order in KERNEL_ORDERS and (order == 2 or not values.is_complex())
     norm = groups.sum(lists[0], new_indices, order if measures else None)
-    return Coalesced(coo, _coo(new_indices, new_values, coo.shape, True), norm)
+    return Coalesced(coo, _coo(new_indices, new_values, coo.shape, coalesced=True), norm)
 
 
-def _coalesce_coo(coo: Tensor, order: float | None) -> Coalesced:
-    if coo.is_coalesced() and coo._values().is_contiguous():
-        if coo.is_cpu:  # Elsewhere the check would wait for the device, and nothing here indexes.
-            _check_range(coo._indices(), coo.shape[: coo.sparse_dim()])
-        return Coalesced(coo, coo)
+def flattened(coo: Tensor) -> Tensor:
+    """Each stored row's place in the table. An index out of range gives a place out of range."""
+    indices = coo._indices()
+    if len(indices) == 1:
+        return indices[0]
+    flat = indices.new_zeros(indices.shape[1])
+    for index, size in zip(indices, coo.shape, strict=False):
+        flat = torch.where((flat >= 0) & (index >= 0) & (index < size), flat * size + index, -1)
+    return flat
+
+
+def _unflattened(flat: Tensor, sizes: torch.Size) -> Tensor:
+    if len(sizes) < 2:
+        return flat.unsqueeze(0)[: len(sizes)]
+    return torch.stack([flat // sizes[d + 1 :].numel() % size for d, size in enumerate(sizes)])
+
+
+def _sum_by_sorting(coo: Tensor) -> Coalesced:
+    sizes = coo.shape[: coo.sparse_dim()]
+    runs = Runs.of(flattened(coo), sizes.numel())
+    values = coo._values().resolve_conj().resolve_neg().contiguous()
+    sums = values.new_empty(runs.capacity, *values.shape[1:])
+    lists, rest = C.split([values, sums], None, Usage())
+    kernels = kernels_for(lists[0]) if sums.numel() and not rest else None
+    fits = kernels is not None and kernels is not CpuBatch
+    if kernels and fits and is_proven(check_sums, kernels, coo.device, coo.dtype.to_real()):
+        kernels(lists[0]).sum_runs(runs, distinct := runs.keys.new_empty(runs.capacity))
+    else:
+        distinct, sums = sum_in_torch(runs, values)
+    padded = _coo(_unflattened(distinct, sizes), sums, coo.shape, coalesced=False)
+    item = Coalesced(coo, padded, ranks=runs.ranks)
+    return trimmed([item])[0] if coo.is_cpu and not fits else item
+
+
+def _sum_coo(coo: Tensor, order: float | None) -> Coalesced:
+    is_done = coo.is_coalesced() and coo._values().is_contiguous()
     native = coo.is_cpu and type(coo) is Tensor and cpu_kernels_allowed()
-    if native and (done := _sum_on_cpu(coo, order)):
+    if not is_done and native and (done := _sum_on_cpu(coo, order)):
         return done
-    _check_range(coo._indices(), coo.shape[: coo.sparse_dim()])
-    # torch sums in the values' own dtype, where long runs of duplicates lose every digit.
-    wide = torch.promote_types(coo.dtype, torch.float32 if coo.is_mps else torch.float64)
-    summed = _coo(coo._indices(), coo._values().to(wide, copy=True), coo.shape, False).coalesce()
-    values = summed._values().to(coo.dtype).contiguous()
-    return Coalesced(coo, _coo(summed._indices(), values, coo.shape, True))
+    sizes = coo.shape[: coo.sparse_dim()]
+    if coo.is_cpu or 0 in sizes:  # A device asserts instead, where it uses the indices.
+        _check_range(coo._indices(), sizes)
+    if is_done:
+        return Coalesced(coo, coo)
+    if len(coo._values()) > 1:
+        return _sum_by_sorting(coo)
+    values = coo._values().new_empty(coo._values().shape).copy_(coo._values())
+    return Coalesced(coo, _coo(coo._indices(), values, coo.shape, coalesced=True))
 
 
-def coalesce(tensor: Tensor, order: float | None = None) -> Coalesced:
-    """Sums repeated indices, leaving ``tensor`` alone. Call it without autograd."""
+def summed(tensor: Tensor, order: float | None = None) -> Coalesced:
+    """Sums repeated indices, leaving ``tensor`` alone. Call it without autograd.
+
+    For a COO tensor it does not wait for the device, and so there the result has padding.
+    """
     for part in _parts(tensor):
         check_readable(part)
     if tensor.layout == torch.sparse_coo:
-        return _coalesce_coo(tensor, order)
+        return _sum_coo(tensor, order)
     # A compressed tensor should repeat no index, but torch does not check that by default.
     entries = tensor.to_sparse_coo()
-    summed = _coalesce_coo(_coo(entries._indices(), entries._values(), tensor.shape, False), None)
-    if summed.tensor._nnz() == entries._nnz():
+    distinct = coalesce(_coo(entries._indices(), entries._values(), tensor.shape, coalesced=False))
+    if distinct.tensor._nnz() == entries._nnz():
         return Coalesced(tensor, tensor)
-    return Coalesced(tensor, in_layout_of(tensor, summed.tensor))
+    return Coalesced(tensor, in_layout_of(tensor, distinct.tensor))
+
+
+def trimmed(items: list[Coalesced]) -> list[Coalesced]:
+    """The same without padding. It waits once for each device."""
+    items = list(items)
+    lasts: dict[torch.device, dict[int, Tensor]] = {}
+    for i, item in enumerate(items):
+        if item.ranks is not None:
+            lasts.setdefault(item.ranks.device, {})[i] = item.ranks[-1]
+    for each in lasts.values():
+        for i, last in zip(each, torch.stack(list(each.values())).tolist(), strict=True):
+            indices, values = _parts(items[i].tensor)
+            parts = indices[:, : last + 1].contiguous(), values[: last + 1]
+            original = items[i].original
+            items[i] = Coalesced(original, _coo(*parts, original.shape, coalesced=True))
+    return items
+
+
+def coalesce(tensor: Tensor) -> Coalesced:
+    return trimmed([summed(tensor)])[0]
 
 
 def _with_own_values(tensor: Tensor) -> Tensor:
     """An embedding's gradient may hold the very tensor that came down the graph."""
     if tensor.layout != torch.sparse_coo:
         return tensor.clone()
-    return _coo(tensor._indices(), tensor._values().clone(), tensor.shape, True)
+    return _coo(tensor._indices(), tensor._values().clone(), tensor.shape, coalesced=True)
 
 
 def in_layout_of(model: Tensor, coo: Tensor) -> Tensor:
@@ -135,7 +207,7 @@ def in_layout_of(model: Tensor, coo: Tensor) -> Tensor:
     for dim in reversed(range(dims)):
         indices[along] += coo._indices()[dim] * shape[along]
         shape[along] *= batch[dim]
-    long = _coo(indices, coo._values(), torch.Size(shape), False).coalesce()
+    long = _coo(indices, coo._values(), torch.Size(shape), coalesced=False).coalesce()
     starts, others, values = _parts(long.to_sparse(layout=model.layout, blocksize=blocksize))
     lines = (len(starts) - 1) // math.prod(batch)
     starts = starts.unfold(0, lines + 1, lines)
@@ -152,46 +224,90 @@ def in_layout_of(model: Tensor, coo: Tensor) -> Tensor:
     )
 
 
+def _stored(tensor: Tensor) -> Tensor:
+    # Detached: torch cannot raise the version counter of a compressed tensor's complex values.
+    return _parts(tensor)[-1].detach()
+
+
 class SparseBatch(Batch):
+    """A list with the sums of each sparse tensor's rows in that tensor's place."""
+
+    @torch.no_grad()
     def __init__(
-        self, tensors: list[Tensor], usage: Usage, make: Callable[[list[Tensor], Usage], Batch]
+        self,
+        tensors: list[Tensor],
+        usage: Usage,
+        outs: list[Tensor] | None,
+        make: Callable[..., Batch],
     ) -> None:
-        self.items = [coalesce(tensor, usage.order) for tensor in tensors]
-        for i, item in enumerate(self.items if usage.writes else ()):
-            if item.tensor is item.original:
-                self.items[i] = Coalesced(item.original, _with_own_values(item.tensor))
-        self.order = usage.order
-        # Detached: torch cannot raise the version counter of a compressed tensor's complex values.
-        values = [item.tensor.values().detach() for item in self.items]
-        self.implicit_zeros = [
-            (math.prod(tensor.shape) - stored.numel()) * (2 if tensor.is_complex() else 1)
-            for tensor, stored in zip(tensors, values, strict=True)
-        ]
-        self.values = make(values, usage)
+        self.items: list[Coalesced] = []
+        self.implicit_zeros: dict[int, int] = {}
+        values, outs, known = list(tensors), outs and list(outs), {}
+        for i, tensor in enumerate(tensors):
+            if tensor.layout not in SPARSE_LAYOUTS:
+                continue
+            item = summed(tensor, usage.order)
+            if usage.writes and item.tensor is tensor:
+                item = Coalesced(tensor, _with_own_values(tensor))
+            self.items.append(item)
+            values[i] = _stored(item.tensor)
+            if outs is not None:
+                outs[i] = values[i]
+            if zeros := math.prod(tensor.shape) - values[i].numel():
+                self.implicit_zeros[i] = zeros * (2 if tensor.is_complex() else 1)
+            if item.norm is not None:
+                known[i] = item.norm
+        self.values = make(values, usage, outs)
         self.parts = [self.values]
         self.device, self.dtype = self.values.device, self.values.dtype
+        self.order = usage.order
+        # The CPU has measured its sums while they were in cache, so only the others are read.
+        self.known = list(known.values()) if self.device.type == "cpu" else []
+        others = [each for i, each in enumerate(values) if i not in known]
+        self.others = make(others, Usage(usage.order)) if self.known and others else None
+
+    def _knows(self, request: Request) -> bool:
+        unchanged = request.scale is None and request.clip_value == inf
+        return bool(self.known) and unchanged and request.order == self.order
+
+    def _commit(self) -> None:
+        for item in self.items:
+            item.commit()
 
     def reduce(self, request: Request) -> Tensor:
         order = request.order
-        known = [item.norm for item in self.items if item.norm is not None]
-        unchanged = request.scale is None and request.clip_value == inf
-        if unchanged and order == self.order and len(known) == len(self.items):
-            return join_norms(torch.stack(known), order)
+        if self._knows(request):
+            others = [] if self.others is None else [self.others.reduce(request).cpu()]
+            return join_norms(torch.stack(self.known + others), order)
         norms = self.values.reduce(request)
-        if order < 0 and any(self.implicit_zeros):
+        if order < 0 and self.implicit_zeros:
             return join_norms(torch.stack([norms, torch.zeros_like(norms)]), order)
         return norms
 
     def stats(self) -> Tensor:
         rows = self.values.stats()
-        for row, zeros in zip(rows, self.implicit_zeros, strict=True):
-            if zeros:
-                row[1].clamp_(max=0)
-                row[2].clamp_(min=0)
-                row[3].add_(zeros)
+        for i, zeros in self.implicit_zeros.items():
+            rows[i, 1].clamp_(max=0)
+            rows[i, 2].clamp_(min=0)
+            rows[i, 3].add_(zeros)
         return rows
 
     def transform(self, request: Request) -> None:
         self.values.transform(request)
-        for item in self.items:
-            item.commit()
+        self._commit()
+
+    def run(self, request: Request, update: Update | None = None) -> Findings:
+        if request.order < 0 or self._knows(request):
+            return super().run(request, update)
+        findings = self.values.run(request, update)
+        if request.writes and update is None:
+            self._commit()
+        return findings
+
+    def clip(self, order: float, max_norm: Scalar) -> Tensor:
+        if order < 0 or self._knows(Request(order)):
+            return super().clip(order, max_norm)
+        norm = self.values.clip(order, max_norm)
+        if is_limit(max_norm):
+            self._commit()
+        return norm

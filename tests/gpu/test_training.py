@@ -84,7 +84,6 @@ def test_sparse_gradients_under_loss_scaling(backend):
 
     result = fastclip.Clipper(torch.optim.SGD(model.parameters()), 1.0, scaler=scaler).clip_()
     assert_norm(result.total_norm, norm64(grads))
-    assert model[0].weight.grad.is_coalesced()
     for parameter, grad in zip(model.parameters(), grads, strict=True):
         assert_rounded(parameter.grad, grad / (norm64(grads) + 1e-6))
 

@@ -1,5 +1,5 @@
 import random
-from math import inf
+from math import inf, nan
 
 import pytest
 import torch
@@ -50,7 +50,10 @@ def test_random_coo_beside_dense(target, order):
         assert_norm(fastclip.clip_grad_norm_(parameters, norm / 2, order), norm)
         assert parameters[0].grad is grads[0]
         assert grads[0]._version > version
-        assert grads[0].is_coalesced()
+        assert grads[0].is_coalesced() or target.name.startswith(("cuda", "triton"))
+        for grad, old in zip(grads, before, strict=True):
+            assert_rounded(grad, old * (norm / 2 / (norm + 1e-6)))
+        fastclip.coalesce_grads_(parameters)
         torch.sparse_coo_tensor(
             grads[0].indices(),
             grads[0].values(),
@@ -58,8 +61,42 @@ def test_random_coo_beside_dense(target, order):
             is_coalesced=True,
             check_invariants=True,
         )
-        for grad, old in zip(grads, before, strict=True):
-            assert_rounded(grad, old * (norm / 2 / (norm + 1e-6)))
+        assert_rounded(grads[0], before[0] * (norm / 2 / (norm + 1e-6)))
+
+
+@pytest.mark.parametrize(
+    ("dtype", "width"), list(zip(REALS * 2, [1, 3, 5, 33, 36, 16, 8, 2], strict=True))
+)
+def test_runs_that_start_and_end_anywhere_in_a_tile(target, dtype, width):
+    """Small whole numbers, so that the sums are exact. The kernels' tiles have 32 rows here."""
+    lengths = torch.tensor([32, 1, 31, 64, 33, 2, 100, 25, 1, 1, 62, 32][: 13 - width % 3])
+    rows = (torch.arange(len(lengths)) * 3).repeat_interleave(lengths)
+    rows = rows[torch.randperm(len(rows))]
+    values = torch.randint(-4, 5, (len(rows), width)).to(dtype)
+    grad = coo(rows[None], values, (40, width), target.device)
+    fastclip.coalesce_grads_(parameters_for([grad]))
+    assert grad.indices().tolist() == [rows.unique().tolist()]
+    assert_same(wide(grad), torch.zeros(40, width).double().index_add_(0, rows, values.double()))
+
+
+def test_a_gradient_that_covers_its_table_has_no_zeros(target):
+    grad = coo([[1, 0, 1, 0, 1]], [1.0, 2.0, 3.0, 4.0, 5.0], (2,), target.device)
+    stats = fastclip.grad_stats({"table": parameters_for([grad])[0]})
+    assert (stats.min.item(), stats.max.item(), stats.zeros.item()) == (6, 9, 0)
+    assert fastclip.get_total_norm(grad, -inf) == 6
+
+
+@pytest.mark.parametrize(
+    ("values", "overflows"),
+    [([4e4, 4e4], True), ([4e4, 4e4, -4e4], False), ([inf, -inf], True), ([1.0, nan], True)],
+)
+def test_loss_scaled_float16(target, values, overflows):
+    grad = coo([[1] * len(values)], torch.tensor(values).half(), (3,), target.device)
+    optimizer = torch.optim.SGD(parameters := parameters_for([grad]), 1.0)
+    parameters[0].data = parameters[0].clone()
+    clipper = fastclip.Clipper(optimizer, 1e3, scaler=scaler_at(1024.0, target.device))
+    assert clipper.step().found_inf == overflows
+    assert parameters[0].tolist() == [0, 0 if overflows else -4e4 / 1024, 0]
 
 
 def test_embedding_with_a_repeated_row(target):
@@ -123,6 +160,8 @@ def test_orders_that_see_the_implicit_zeros(target):
 
 @pytest.mark.parametrize("index", [-1, 3, 2**40])
 def test_an_index_out_of_range_is_an_error(target, index):
+    if target.device != "cpu":
+        pytest.skip("a GPU asserts instead: see tests/gpu/test_sparse.py")
     dense, sparse = (
         torch.full((2,), 9.0, device=target.device),
         coo([[0, 0]], [9.0, 9.0], (3,), target.device),
@@ -143,8 +182,19 @@ def test_memory_follows_the_stored_rows_and_not_the_table(target):
     rows = torch.tensor([[2**61, 5, 2**61, 7, 5, 0, 9, 9, 9]])
     grad = coo(rows, torch.ones(9), (2**62,), target.device)
     assert_norm(fastclip.clip_grad_norm_(parameters_for([grad]), 100), 19**0.5)
+    fastclip.coalesce_grads_(parameters_for([grad]))
     assert grad.indices().tolist() == [[0, 5, 7, 9, 2**61]]
     assert grad.values().tolist() == [1, 2, 1, 3, 2]
+
+
+def test_a_device_is_never_read():
+    """Reading a tensor on the meta device raises."""
+    grads = [coo([[0, 1, 0], [2, 2, 2]], torch.ones(3, 4), (5, 6, 4), "cpu") for _ in "ab"]
+    parts = [(g._indices().to("meta"), g._values().to("meta"), g.shape) for g in grads]
+    grads = [torch.sparse_coo_tensor(*each, check_invariants=False) for each in parts]
+    assert fastclip.clip_grad_norm_(parameters_for(grads[:1]), 1.0).is_meta
+    fastclip.clip_grad_value_(parameters_for(grads[1:]), 1.0)
+    assert grads[1]._values().shape == (3, 4)
 
 
 def test_inference_mode_gradient(target):

@@ -1,0 +1,12 @@
+// From the tuples of fastclip/_backends/runs.py to what the kernels take.
+#pragma once
+
+#include "python/tensor_list.h"
+#include "rows.h"
+
+namespace fastclip {
+
+// `list` has the stored rows, and then the tensor for their sums.
+Runs runs_of(const TensorList& list, py::tuple runs, py::handle distinct);
+
+}  // namespace fastclip

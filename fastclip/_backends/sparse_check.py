@@ -1,0 +1,47 @@
+"""The self-check of the kernels that only sparse gradients need, before their first use."""
+
+import warnings
+from collections.abc import Callable
+from functools import partial
+
+import torch
+
+from fastclip._backends.batch import Usage
+from fastclip._backends.gpu import is_capturing
+from fastclip._backends.runs import Runs, sum_in_torch
+from fastclip._backends.self_check import Kernels, _compare, _outcome
+from fastclip._native import C
+
+_passed: dict[tuple[object, ...], bool] = {}
+
+
+def check_sums(kernels: Kernels, device: torch.device, dtype: torch.dtype) -> None:
+    """Short runs and one of several tiles, in narrow rows and in rows of whole vectors."""
+    flat = (torch.arange(300, device="cpu") * 37 % 211 - 100).clamp(min=3)
+    for width in (3, 48):
+        values = (torch.arange(300 * width, device="cpu") % 59).view(300, width).to(dtype)
+        runs = Runs.of(flat.to(device), 200)
+        distinct = runs.keys.new_empty(runs.capacity)
+        sums = distinct.new_empty(runs.capacity, width, dtype=dtype)
+        (tensors,), _ = C.split([values.to(device), sums], None, Usage())
+        kernels(tensors).sum_runs(runs, distinct)
+        expected = sum_in_torch(Runs.of(flat, 200), values)
+        _compare("distinct indices", distinct, expected[0])
+        _compare("sums of repeated rows", sums, expected[1])
+
+
+def is_proven(
+    check: Callable[..., None], kernels: Kernels, device: torch.device, *case: object
+) -> bool:
+    """Whether ``check(kernels, device, *case)`` passes. It runs once, and waits for the GPU."""
+    key = check, kernels, device, *case
+    if key not in _passed and not is_capturing(device):
+        failure = _outcome(device, partial(check, kernels, device, *case))
+        _passed[key] = failure is None
+        if failure is not None:
+            warnings.warn(
+                f"fastclip uses torch's operations for sparse gradients: its kernel {failure}",
+                RuntimeWarning,
+                stacklevel=2,
+            )
+    return _passed.get(key, False)
