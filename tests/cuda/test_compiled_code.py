@@ -70,6 +70,12 @@ def test_the_update_moves_16_bytes_of_each_wider_tensor(compiled):
     assert len(named(compiled[0], "update_kernel")) == 2 * len(slots_of)
 
 
+def test_repeated_rows_are_summed_16_bytes_at_a_time(compiled):
+    (sums,) = named(compiled[0], "sums_kernel")
+    assert accesses(sums, "ld", 16) >= DTYPES * LOADS
+    assert accesses(sums, "st", 16) == DTYPES
+
+
 def test_nothing_is_spilled_or_copied_to_local_memory(compiled):
     kernels, report = compiled
     clean = "0 bytes stack frame, 0 bytes spill stores, 0 bytes spill loads"

@@ -25,6 +25,12 @@ def coo(indices, values, shape, device):
     return torch.sparse_coo_tensor(indices, values, shape, check_invariants=False).to(device)
 
 
+def table_for(grad):
+    table = torch.nn.Parameter(torch.zeros(grad.shape, dtype=grad.dtype, device=grad.device))
+    table.grad = grad
+    return table
+
+
 def random_coo(rng, dtype, device):
     sizes = [rng.choice([1, 3, 50, 3000][: 4 - dim]) for dim in range(rng.randint(1, 3))]
     dense = rng.choice([[], [1], [5], [2, 16], [300]]) if len(sizes) == 1 else rng.choice([[], [3]])
@@ -92,11 +98,10 @@ def test_a_gradient_that_covers_its_table_has_no_zeros(target):
 )
 def test_loss_scaled_float16(target, values, overflows):
     grad = coo([[1] * len(values)], torch.tensor(values).half(), (3,), target.device)
-    optimizer = torch.optim.SGD(parameters := parameters_for([grad]), 1.0)
-    parameters[0].data = parameters[0].clone()
+    optimizer = fastclip.optim.SGD([table := table_for(grad)], 1.0, master_weights=True)
     clipper = fastclip.Clipper(optimizer, 1e3, scaler=scaler_at(1024.0, target.device))
     assert clipper.step().found_inf == overflows
-    assert parameters[0].tolist() == [0, 0 if overflows else -4e4 / 1024, 0]
+    assert table.tolist() == [0, 0 if overflows else -4e4 / 1024, 0]
 
 
 def test_embedding_with_a_repeated_row(target):
@@ -116,7 +121,7 @@ def test_duplicates_are_summed_before_the_clamp(target):
 
 
 def test_overflow_in_the_sum_is_found(target):
-    optimizer = torch.optim.SGD(parameters_for([coo([[1, 1]], [3e38, 3e38], (3,), target.device)]))
+    optimizer = torch.optim.SGD([table_for(coo([[1, 1]], [3e38, 3e38], (3,), target.device))])
     scaler = scaler_at(1.0, target.device)
     assert fastclip.Clipper(optimizer, 1, scaler=scaler).step().found_inf
     scaler.update()
