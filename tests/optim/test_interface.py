@@ -106,7 +106,9 @@ def test_what_a_closure_computes_is_what_is_clipped(name):
 def test_a_scheduler_of_the_rate_and_the_momentum(name, as_lr):
     pair = ours(name, lr=as_lr(0.1), max_norm=1.0), theirs(name)
     for optimizer, clip in zip(pair, (None, 1.0), strict=True):
-        scheduler = lr_scheduler.OneCycleLR(optimizer, 0.3, total_steps=8)
+        scheduler = lr_scheduler.OneCycleLR(
+            optimizer, 0.3, total_steps=8, cycle_momentum=name != "Adagrad"
+        )
         for step in range(7):
             train(optimizer, [step], clip)
             scheduler.step()

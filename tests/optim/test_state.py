@@ -28,7 +28,7 @@ def start(name, parameters=None):
         max_norm=fastclip.Percentile(30, 3, 1.0),
         skip_above=fastclip.ZScore(warmup=2, z=50.0),
         master_weights=True,
-        **({"dampening": 0.5} if name == "SGD" else {"amsgrad": True} if "Adam" in name else {}),
+        **({"dampening": 0.5} if name == "SGD" else {"amsgrad": True}),
     )
 
 

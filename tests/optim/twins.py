@@ -1,17 +1,21 @@
 """One of our optimizers beside torch's clip and unfused optimizer, on the same gradients."""
 
+import inspect
+
 import torch
 from torch import nn
 
 import fastclip
 
-NAMES = ["Adam", "AdamW", "SGD"]
+NAMES = ["Adam", "AdamW", "SGD", "RMSprop", "Adagrad"]
 MASTER = "master_weight"
 
 
-def settings(name):
+def settings(name, **options):
     """A large `eps`, or Adam would all but hide the scale of the gradients."""
-    return {"lr": 0.1} | ({"momentum": 0.9} if name == "SGD" else {"eps": 0.1})
+    has = inspect.signature(getattr(torch.optim, name)).parameters
+    options = {k: v for k, v in options.items() if k in has or k not in ("fused", "amsgrad")}
+    return {"lr": 0.1} | ({"momentum": 0.9} if name == "SGD" else {"eps": 0.1}) | options
 
 
 def weights(dtype=torch.float32, shapes=((4, 3), (5,))):
@@ -21,12 +25,12 @@ def weights(dtype=torch.float32, shapes=((4, 3), (5,))):
 
 def ours(name="AdamW", parameters=None, **options):
     parameters = weights() if parameters is None else parameters
-    return getattr(fastclip.optim, name)(parameters, **settings(name) | options)
+    return getattr(fastclip.optim, name)(parameters, **settings(name, **options))
 
 
 def theirs(name="AdamW", parameters=None, **options):
     parameters = weights() if parameters is None else parameters
-    return getattr(torch.optim, name)(parameters, **settings(name) | options)
+    return getattr(torch.optim, name)(parameters, **settings(name, **options))
 
 
 def held(optimizer):
