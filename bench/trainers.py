@@ -102,7 +102,9 @@ def table(jobs: list[str], steps: int, rounds: int) -> Iterator[dict[str, str]]:
         for clips in [False, True] * rounds:
             with ProcessPoolExecutor(1, context) as pool:
                 runs[clips].append(pool.submit(run, trainer, job, clips, steps).result())
-        theirs, ours = (Timing.of([x for times, _ in each for x in times]) for each in runs.values())
+        theirs, ours = (
+            Timing.of([x for times, _ in each for x in times]) for each in runs.values()
+        )
         peaks = [f"{max(peak for _, peak in each):,} MB" for each in runs.values()]
         yield {
             "Trainer": trainer,

@@ -180,13 +180,15 @@ class Policy:
         writes: bool = True,
     ) -> Findings | None:
         """Judges one batch, or one for each of ``limits``. None if there is no gradient."""
-        present = [batch for batch in batches if batch is not None]
-        if not present:
+        for first in batches:
+            if first is not None:
+                break
+        else:
             return None
-        request = self.request_on(present[0].device, scale, found_inf, writes=writes)
+        request = self.request_on(first.device, scale, found_inf, writes=writes)
         if limits is not None:
             return run_groups(batches, limits, request, updates)
-        return present[0].run(request, None if updates is None else updates[0])
+        return first.run(request, None if updates is None else updates[0])
 
     def nothing(self, groups: Groups, limits: Limits | None = None) -> Findings:
         """The findings when there is no gradient. They leave no trace."""

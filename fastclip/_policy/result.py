@@ -1,6 +1,6 @@
 """What a measured step reports."""
 
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -8,6 +8,10 @@ from torch import Tensor
 from fastclip._backends.batch import Findings, Report
 
 _FIGURES = ("raw_norm", "total_norm", "max_norm", "final_norm", "found_inf", "skipped")
+
+
+def _figure(name: str, doc: str) -> Tensor:
+    return cast(Tensor, property(lambda result: getattr(result._report, name), doc=doc))
 
 
 class ClipResult:
@@ -26,35 +30,12 @@ class ClipResult:
             self._findings = Report(*self._findings)
         return self._findings
 
-    @property
-    def raw_norm(self) -> Tensor:
-        """The norm after unscaling, before any clipping."""
-        return self._report.raw_norm
-
-    @property
-    def total_norm(self) -> Tensor:
-        """The norm of all the gradients after the value clamp."""
-        return self._report.total_norm
-
-    @property
-    def max_norm(self) -> Tensor:
-        """The limit that was used, for all groups that have none of their own."""
-        return self._report.max_norm
-
-    @property
-    def final_norm(self) -> Tensor:
-        """The norm after clipping."""
-        return self._report.final_norm
-
-    @property
-    def found_inf(self) -> Tensor:
-        """Whether an unscaled element, or the norm, is NaN or infinite."""
-        return self._report.found_inf
-
-    @property
-    def skipped(self) -> Tensor:
-        """Whether the step is to be skipped, for ``found_inf`` or for another reason."""
-        return self._report.skipped
+    raw_norm = _figure("raw_norm", "The norm after unscaling, before any clipping.")
+    total_norm = _figure("total_norm", "The norm of all the gradients after the value clamp.")
+    max_norm = _figure("max_norm", "The limit that was used, where a group has none of its own.")
+    final_norm = _figure("final_norm", "The norm after clipping.")
+    found_inf = _figure("found_inf", "Whether an unscaled element, or the norm, is NaN or inf.")
+    skipped = _figure("skipped", "Whether the step is skipped, for `found_inf` or another reason.")
 
     @property
     def group_norms(self) -> Tensor | None:

@@ -159,6 +159,8 @@ class Clipper(HasPolicy):
                 held.ours._refuse_clipper()
 
     def _groups(self) -> Groups:
+        if len(self._held) == 1:
+            return self._held[0].groups()
         if self._held:
             return [group for held in self._held for group in held.groups()]
         is_module = isinstance(self._target, Module)
@@ -205,8 +207,9 @@ class Clipper(HasPolicy):
         limits, (scale, found_inf) = limits_of(groups), self._begin()
         policy.check(groups)
         parts = parts_of(groups, limits)
+        parameters = parts[0] if limits is None else parameters_in(groups)
         if limits is not None and is_eager:
-            _unshare(parameters_in(groups))
+            _unshare(parameters)
         writes = policy.changes or scale is not None or bool(limits or self._master)
         usage, batches = policy.usage if writes else policy.usage._replace(writes=False), []
         for part in parts:
@@ -220,7 +223,7 @@ class Clipper(HasPolicy):
         if self._held:
             self._pending = result
         if self._held and is_eager:
-            result._stamp = self._stamp(parameters_in(groups))
+            result._stamp = self._stamp(parameters)
             if policy.device is not None and is_capturing(policy.device):
                 result._steppers = None
             for held in self._held if self._scaling is not None else ():

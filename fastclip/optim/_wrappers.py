@@ -108,12 +108,12 @@ class Held:
         inner = self.inner
         if type(inner) not in RULES:
             return self.is_ours and not inner.defaults["differentiable"]
-        return all(
-            group.get("fused")
-            and all(p.is_cuda or p.is_cpu for p in group["params"])
-            and not (group.get("momentum") and self._lacks_state(group["params"]))
-            for group in inner.param_groups
-        )
+        for group in inner.param_groups:
+            for first in group["params"][:1]:
+                is_known = group.get("fused") and (first.is_cuda or first.is_cpu)
+                if not is_known or (group.get("momentum") and self._lacks_state(group["params"])):
+                    return False
+        return True
 
     def _lacks_state(self, parameters: list[Tensor]) -> bool:
         return any(p.requires_grad and not self.inner.state.get(p) for p in parameters)
