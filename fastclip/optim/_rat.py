@@ -13,8 +13,9 @@ from torch.optim.optimizer import ParamsT
 import fastclip
 from fastclip._arguments import as_number
 from fastclip._backends.batch import Request, group_requests, working_dtype
+from fastclip._backends.memory import check_readable, densified
 from fastclip._backends.reference import Scaling, beside
-from fastclip._clip.flat import flat_grads, new_grad
+from fastclip._clip.flat import new_grad, refuse_dtensor
 from fastclip._policy.groups import limits_of, parameters_in
 from fastclip._policy.policy import Limit
 from fastclip.optim._base import OPTIONS, signature_with_options
@@ -30,8 +31,24 @@ if TYPE_CHECKING:
 Memory = Literal["gradient", "kaczmarz"] | None
 
 
-def _sizes(weights: list[Tensor]) -> list[int]:
-    return [weight.numel() for weight in weights]
+def _flat(weights: list[Tensor], parts: list[Tensor | None]) -> Tensor:
+    """One real vector in the order of H's columns, with zeros for a part that is None."""
+    pieces, device = [], weights[0].device
+    for weight, part in zip(weights, parts, strict=True):
+        part = torch.zeros_like(weight) if part is None else densified(part)
+        part = torch.view_as_real(part.resolve_conj()) if part.is_complex() else part
+        pieces.append((part if part.device == device else part.to(device)).flatten())
+    return torch.cat(pieces)
+
+
+def _split(weights: list[Tensor], flat: Tensor) -> list[Tensor]:
+    """The reverse of `_flat`, but each part is still real and flat."""
+    return [*flat.split_with_sizes([w.numel() * (1 + w.is_complex()) for w in weights])]
+
+
+def _like(weight: Tensor, part: Tensor) -> Tensor:
+    part = torch.complex(part[::2], part[1::2]) if weight.is_complex() else part
+    return part.view_as(weight)
 
 
 class RAT(SGD):
@@ -149,12 +166,7 @@ class RAT(SGD):
             raise ValueError(
                 "RAT's memory does not fit its parameters. Was the state saved for another model?"
             )
-        return torch.cat(
-            [
-                (torch.zeros_like(weight) if part is None else part).flatten().to(weights[0].device)
-                for weight, part in zip(weights, parts, strict=True)
-            ]
-        )
+        return _flat(weights, parts)
 
     def solve(
         self,
@@ -239,11 +251,10 @@ class RAT(SGD):
             gradient = self._gradient(weights, scale)
             if self._changes_gradient:
                 # Some of the parts would be views of `gradient`, which the step unscales.
-                parts = (gradient if scale is None else gradient.clone()).split(_sizes(weights))
+                parts = _split(weights, gradient if scale is None else gradient.clone())
+                grads = {w: new_grad(w, _like(w, x)) for w, x in zip(weights, parts, strict=True)}
                 unscale = unscaler(self.param_groups, scale)
-                with self._gradients(
-                    dict(zip(weights, map(new_grad, weights, parts), strict=True))
-                ):
+                with self._gradients(grads):
                     super()._update(scale, found_inf)
                 unscale()
             else:
@@ -253,7 +264,12 @@ class RAT(SGD):
 
     def _gradient(self, weights: list[Tensor], scale: Tensor | None) -> Tensor:
         """What the step is to clip, still under any loss scale."""
-        gradient = flat_grads(weights)
+        grads = [weight.grad for weight in weights]
+        for weight, grad in zip(weights, grads, strict=True):
+            refuse_dtensor(weight, "a parameter of RAT")
+            if grad is not None:
+                check_readable(grad)
+        gradient = _flat(weights, grads)
         dtype = working_dtype(gradient.dtype)
         gradient = gradient.to(dtype)
         if self._replicas is not None:
@@ -285,7 +301,7 @@ class RAT(SGD):
         requests = group_requests(request, result._report, limits, steps=True)
         pairs = zip(self.param_groups, map(Scaling.of, requests), strict=True)
         scalings = {weight: scaling for group, scaling in pairs for weight in group["params"]}
-        parts = zip(weights, gradient.split(_sizes(weights)), strict=True)
+        parts = zip(weights, _split(weights, gradient), strict=True)
         return torch.cat([scalings[weight](part, part.dtype) for weight, part in parts])
 
     def _remember(
@@ -297,13 +313,13 @@ class RAT(SGD):
         if skipped is not None:  # Reading it would wait for the device.
             skipped = beside(skipped.reshape(()).bool(), applied)
             applied = torch.where(skipped, self._applied(weights), applied)
-        for weight, part in zip(weights, applied.split(_sizes(weights)), strict=True):
+        for weight, part in zip(weights, _split(weights, applied), strict=True):
             state = self.state[weight]
             if APPLIED not in state:
                 with torch.inference_mode(False):
                     dtype = torch.float32 if self._method.has_master(weight) else None
                     state[APPLIED] = torch.empty_like(weight, dtype=dtype)
-            state[APPLIED].copy_(part.view(weight.shape))
+            state[APPLIED].copy_(_like(weight, part))
         for weight, state in self.state.items():
             if APPLIED in state and not weight.requires_grad:  # It has been frozen since.
                 state[APPLIED].mul_(0 if skipped is None else beside(skipped, weight))

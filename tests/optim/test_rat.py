@@ -12,6 +12,7 @@ from torch.distributed.checkpoint.state_dict import (
     get_optimizer_state_dict,
     set_optimizer_state_dict,
 )
+from torch.fx.experimental.proxy_tensor import make_fx
 
 import fastclip
 from fastclip.optim import RAT
@@ -272,3 +273,55 @@ def test_a_scheduler_that_sets_momentum_is_refused():
     with pytest.raises(ValueError, match="'momentum'"):
         step(model, optimizer, minibatch(0))
     assert torch.equal(flat(model), before)
+
+
+@memories
+def test_complex_parameters_step_as_their_real_pairs_do(memory):
+    start, scale = torch.randn(3, 2), torch.ones(1)
+    runs = [
+        [nn.Parameter(scale.clone()), nn.Parameter(view(start.clone()))]
+        for view in (torch.view_as_complex, torch.clone)
+    ]
+    for scale, weight in runs:
+        optimizer = RAT([scale, weight], memory=memory, max_norm=0.05)
+
+        def fn(x, scale=scale, weight=weight):
+            z = weight if weight.is_complex() else torch.view_as_complex(weight)
+            return (scale * x * z).sum().cosh().log().real
+
+        for inputs, advantages, ratio in map(minibatch, range(3)):
+            optimizer.zero_grad()
+            optimizer.backward(jacobian(fn, [scale, weight], inputs), advantages, ratio=ratio)
+            optimizer.step()
+    torch.testing.assert_close(torch.view_as_real(runs[0][1]), runs[1][1])
+    assert (runs[1][1] != start).all()
+
+
+@memories
+def test_an_update_reads_nothing_from_the_device(memory):
+    model = network().to("meta")
+    optimizer = RAT(model.parameters(), memory=memory)
+    for seed in range(2):
+        assert step(model, optimizer, [each.to("meta") for each in minibatch(seed)]).is_meta
+    assert optimizer.last_clip.skipped.is_meta
+
+
+@memories
+def test_a_trace_of_an_update_takes_new_data_and_skips(memory, monkeypatch):
+    monkeypatch.setattr("fastclip.rat._late._tallies", {})
+    model = network()
+    dense = DenseRAT(model, memory, max_norm=0.05)
+    optimizer = RAT(model.parameters(), memory=memory, max_norm=0.05)
+    step(model, optimizer, minibatch(0))
+    trace = make_fx(lambda *batch: step(model, optimizer, batch))(*minibatch(1))
+    for seed in range(2):
+        dense.step(minibatch(seed))
+    for seed in range(2, 5):
+        inputs, advantages, ratio = minibatch(seed)
+        if seed == 3:
+            ratio[0] = -1
+        else:
+            dense.step((inputs, advantages, ratio))
+        with torch.no_grad():
+            trace(inputs, advantages, ratio)
+        dense.check(model)
