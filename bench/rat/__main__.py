@@ -85,7 +85,7 @@ def measure(name: str, contenders: list[str], rounds: int, device: torch.device)
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m bench.rat", description=__doc__)
-    parser.add_argument("--problems", nargs="+", choices=SIZES, default=list(SIZES))
+    parser.add_argument("--problems", nargs="+", choices=SIZES, default=list(SIZES)[1:])
     parser.add_argument(
         "--peers",
         nargs="*",
@@ -111,6 +111,7 @@ def main() -> None:
         peers = options.peers
         if peers is None:
             peers = ["asdl"] if SIZES[name][2] > 1024 else ["textbook", "torchjd", "asdl"]
+            peers += ["graph"] if options.device.type == "cuda" else []
         measure(name, ["fastclip", *peers], options.rounds, options.device)
 
 

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -30,6 +30,27 @@ def with_fastclip(p: Problem) -> Update:
         yield "solve, with Gram and H previous"
         jac.backward(-p.ratio * x / len(x))
         yield "step"
+
+    return update
+
+
+def in_a_graph(p: Problem) -> Update:
+    """fastclip's update, captured once in a CUDA graph."""
+    p.policy.head.validates = False
+    eager, graph, side = with_fastclip(p), torch.cuda.CUDAGraph(), torch.cuda.Stream()
+    side.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(side):
+        list(eager())
+    p.policy.zero_grad()
+    with torch.cuda.graph(graph, stream=side):
+        list(eager())
+    grads = [(parameter, parameter.grad) for parameter in p.policy.parameters()]
+
+    def update() -> Iterator[str]:
+        graph.replay()
+        for parameter, step in grads:
+            parameter.grad = step
+        yield "replay"
 
     return update
 
@@ -58,7 +79,8 @@ def textbook(p: Problem) -> Update:
 
 def _around_gram(p: Problem, gram_and_output: Callable[[], tuple[Tensor, Tensor]]) -> Update:
     """The rest of an update around a library's Gram matrix, as fast as torch allows."""
-    unhooked = type(p.policy)(tuple(p.observations.shape[1:]), p.actions.shape[1])
+    units = cast(nn.Linear, p.policy.mean[-1]).in_features
+    unhooked = type(p.policy)(tuple(p.observations.shape[1:]), p.actions.shape[1], units)
     parameters = {name: value.detach() for name, value in p.policy.named_parameters()}
     pieces = p.previous.split([value.numel() for value in parameters.values()])
     tangents = {n: v.view_as(parameters[n]) for n, v in zip(parameters, pieces, strict=True)}
@@ -121,6 +143,7 @@ def with_asdl(p: Problem) -> Update:
 
 CONTENDERS = {
     "fastclip": with_fastclip,
+    "graph": in_a_graph,
     "textbook": textbook,
     "torchjd": with_torchjd,
     "asdl": with_asdl,

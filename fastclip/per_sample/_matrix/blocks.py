@@ -107,7 +107,9 @@ class Stored(Block):
         return self._by_slab(lambda slab: weights @ slab.to(dtype=weights.dtype))
 
     def masked_rmatvec(self, weights: Tensor, dropped: Tensor) -> Tensor:
-        return self._by_slab(lambda slab: weights @ without_rows(slab, dropped).to(weights.dtype))
+        return self._by_slab(
+            lambda slab: without_rows(slab, dropped).to(weights.dtype).t().mv(weights)
+        )
 
     def squared_norms(self, dtype: torch.dtype) -> Tensor:
         norms = [torch.linalg.vector_norm(slab.to(dtype), dim=1) for slab in self._slabs()]

@@ -130,14 +130,17 @@ def _add_by_tiles(gram: Tensor, terms: Sequence[Term]) -> None:
     samples = gram.shape[0]
     for left, right, constant in terms:
         tokens = left.shape[1]
-        left, right = left.flatten(0, 1).to(gram.dtype), right.flatten(0, 1).to(gram.dtype)
+        sides = [x.flatten(0, 1).to(gram.dtype) for x in (left, right)[: 2 if right.numel() else 1]]
         for rows in row_ranges(samples, samples * tokens**2 // 4, gram):
             stop = min(rows.stop, samples)
-            out, here = gram[rows, :stop], slice(rows.start * tokens, stop * tokens)
-            if tokens == 1 and not right.numel():
-                out.addmm_(left[here], left[:stop].T, alpha=constant)
+            out, pairs = gram, [(x, x.t()) for x in sides]
+            if rows.start or stop < samples:
+                out, here = gram[rows, :stop], slice(rows.start * tokens, stop * tokens)
+                pairs = [(x[here], x[: stop * tokens].t()) for x in sides]
+            if len(pairs) == 1:  # A plain term has one token.
+                out.addmm_(*pairs[0], alpha=constant)
                 continue
-            grads, inputs = (side[here] @ side[: stop * tokens].T for side in (left, right))
+            grads, inputs = (torch.mm(*pair) for pair in pairs)
             inputs = inputs.add_(constant) if constant else inputs
             if tokens == 1:
                 out.addcmul_(grads, inputs)

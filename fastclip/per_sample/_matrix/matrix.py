@@ -12,8 +12,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fastclip.per_sample._matrix import memory
-from fastclip.per_sample._matrix.blocks import Block, Factored, without_rows
-from fastclip.per_sample._matrix.gram import Gram, Term, add_terms, plain_term, row_ranges
+from fastclip.per_sample._matrix.blocks import Block, Factored, Stored, without_rows
+from fastclip.per_sample._matrix.gram import SCRATCH, Gram, Term, add_terms, plain_term, row_ranges
 from fastclip.per_sample._matrix.patches import Factors, joined_sides
 from fastclip.per_sample._matrix.precision import may_look, working
 
@@ -111,8 +111,8 @@ class Matrix:
         if may_look(squared_norms):  # Nothing else reads them, and a trace's would be fake.
             self.known_squared_norms = squared_norms
 
-    def _parts(self) -> tuple[list[_SingleUse], list[tuple[int, Block]]]:
-        """The layers that are used once, and the other blocks with their positions."""
+    def _parts(self) -> tuple[list[_SingleUse], list[tuple[list[int], Block]]]:
+        """The layers that are used once, and the other blocks with their parameters' positions."""
         layers, others = [], list(self.blocks)
         for layer in self.layers:
             if type(block := others[layer.weight]) is Factored and block.tokens == 1:
@@ -121,7 +121,15 @@ class Matrix:
                 others[layer.weight] = others[
                     layer.weight if layer.bias is None else layer.bias
                 ] = None
-        return layers, [(at, block) for at, block in enumerate(others) if block is not None]
+        # Stored blocks go side by side if the copy costs less than their separate operations.
+        stored = {at: block.values for at, block in enumerate(others) if type(block) is Stored}
+        size = self.rows * sum(self.sizes[at] for at in stored)
+        if len(stored) < 2 or size > (SCRATCH // 32 if self.device.type == "cpu" else 8 * SCRATCH):
+            stored = {}
+        parts = [([at], block) for at, block in enumerate(others) if block and at not in stored]
+        if stored:
+            parts.append(([*stored], Stored(torch.cat([*stored.values()], 1), "stored")))
+        return layers, parts
 
     def _flat(self, pieces: Sequence[Tensor | None], dtype: torch.dtype) -> Tensor:
         return torch.cat([
@@ -132,7 +140,9 @@ class Matrix:
     def matvec(self, vector: Tensor) -> Tensor:
         pieces, (layers, others) = vector.contiguous().split_with_sizes(self.sizes), self._parts()
         shares = [layer.products(pieces).sum((1, 2)) for layer in layers]
-        shares += [block.matvec(pieces[position]) for position, block in others]
+        for positions, block in others:
+            own = [pieces[at] for at in positions]
+            shares.append(block.matvec(own[0] if len(own) == 1 else torch.cat(own)))
         return shares[0] if len(shares) == 1 else torch.stack(shares).sum(0)
 
     def sums(self, weights: Tensor, *, masks: bool) -> list[Tensor | None]:
@@ -146,12 +156,16 @@ class Matrix:
         sums: list[Tensor | None] = [None] * len(self.blocks)
         for layer in layers:
             layer.add_sums(sums, column, dropped)
-        for at, block in others:
-            sums[at] = (
+        for positions, block in others:
+            total = (
                 block.rmatvec(weights)
                 if dropped is None
                 else block.masked_rmatvec(weights, dropped)
             )
+            sizes = [self.sizes[at] for at in positions]
+            shares = [total] if len(sizes) == 1 else torch.split_with_sizes_copy(total, sizes)
+            for at, share in zip(positions, shares, strict=True):
+                sums[at] = share
         return sums
 
     def rmatvec(self, weights: Tensor) -> Tensor:

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
+from operator import mul
 from typing import NamedTuple
 
 import torch
@@ -50,48 +51,45 @@ class Convolved(Block):
         return Convolved(self.grads[rows], self.inputs[rows], self.window)
 
     def _windows(self, x: Tensor) -> Tensor:
-        """A view of padded inputs as (rows, groups, channels, *kernel, frames, *positions)."""
-        dims = len(self.window.kernel)
-        for dim, (size, step, gap) in enumerate(zip(*self.window[:3], strict=True), 3):
-            x = x.unfold(dim, gap * (size - 1) + 1, step)[..., ::gap]
-        x = x.permute(0, 2, *range(3 + dims, 3 + 2 * dims), 1, *range(3, 3 + dims))
-        return x.unflatten(1, (self.groups, -1))
+        """A view of padded inputs as (rows, channels, *kernel, frames, *positions)."""
+        kernel, steps, gaps, _, _ = self.window
+        (rows, frames, channels, *space), (by_row, by_frame, by_channel, *by) = x.shape, x.stride()
+        positions = [
+            (length - gap * (size - 1) - 1) // step + 1
+            for length, size, step, gap in zip(space, kernel, steps, gaps, strict=True)
+        ]
+        return x.as_strided(
+            (rows, channels, *kernel, frames, *positions),
+            (by_row, by_channel, *map(mul, by, gaps), by_frame, *map(mul, by, steps)),
+        )
 
-    def _cutter(self) -> Callable[[slice], tuple[Tensor, Tensor]]:
-        """``sides``, with the work that all ranges of rows share done once."""
-        margins, shape = self.window.margins, (self.groups, self.width, self.tokens)
-
-        def padded(rows: slice) -> Tensor:
-            return F.pad(self.inputs[rows], margins) if any(margins) else self.inputs[rows]
-
-        index = None
-        if self.inputs.is_cpu and math.prod(shape) <= _MAX_INDEX:
-            like = padded(slice(1))
-            places = torch.arange(like.numel(), device=like.device).view(like.shape)
-            index = self._windows(places).reshape(shape).mT.flatten()
-
-        def cut(rows: slice) -> tuple[Tensor, Tensor]:
-            x = padded(rows)
-            if index is None:
-                patches = self._windows(x).reshape(len(x), *shape).mT
+    def _cuts(self, ranges: Sequence[slice]) -> Iterator[tuple[slice, Tensor, Tensor]]:
+        """For each range, gradients (rows x groups, outputs, T) and patches (.., T, width)."""
+        margins, shape, index = self.window.margins, (-1, self.width, self.tokens), None
+        for rows in ranges:
+            grads, x = self.tensors() if rows == slice(None) else self.select(rows).tensors()
+            x = F.pad(x, margins) if any(margins) else x
+            if x.is_cpu and self.groups * self.width * self.tokens <= _MAX_INDEX:
+                if index is None:
+                    places = torch.arange(x[0].numel(), device=x.device).view_as(x[:1])
+                    index = self._windows(places).reshape(shape).mT.flatten()
+                patches = x.flatten(1).index_select(1, index).view(-1, self.tokens, self.width)
             else:
-                patches = x.flatten(1).index_select(1, index).view(len(x), shape[0], -1, shape[1])
-            grads = self.grads[rows].movedim(1, 2).reshape(len(x), self.groups, -1, self.tokens)
-            return grads.transpose(0, 1).mT, patches.transpose(0, 1)
-
-        return cut
+                patches = self._windows(x).reshape(shape).mT
+            grads = grads if grads.shape[1] == 1 else grads.movedim(1, 2)
+            yield rows, grads.reshape(-1, self.height // self.groups, self.tokens), patches
 
     def sides(self, rows: slice) -> tuple[Tensor, Tensor]:
         """Output gradients and patches, (groups, rows, T, width)."""
-        return self._cutter()(rows)
+        _, grads, patches = next(self._cuts([rows]))
+        left, right = (x.unflatten(0, (-1, self.groups)).transpose(0, 1) for x in (grads, patches))
+        return left.mT, right
 
-    def _slabs(self) -> Iterator[tuple[slice, Tensor, Tensor]]:
-        cut = self._cutter()
-        for rows in row_ranges(self.count, self.tokens * self.width * self.groups, self.grads):
-            yield rows, *cut(rows)
+    def _ranges(self) -> list[slice]:
+        return row_ranges(self.count, self.tokens * self.width * self.groups, self.grads)
 
     def _pieces(self) -> Iterator[tuple[slice, Factored]]:
-        return ((rows, Factored(grads[0], patches[0])) for rows, grads, patches in self._slabs())
+        return ((rows, Factored(grads.mT, x)) for rows, grads, x in self._cuts(self._ranges()))
 
     def matvec(self, vector: Tensor) -> Tensor:
         return torch.cat([piece.matvec(vector) for _, piece in self._pieces()])
@@ -116,16 +114,14 @@ class Convolved(Block):
 
     def multiplied_out(self, dtype: torch.dtype) -> Tensor:
         """The gradients, (N, size), with their products taken in ``dtype``."""
-        values = self.grads.new_empty(
-            self.count, self.groups, self.height // self.groups, self.width
-        )
-        for rows, grads, patches in self._slabs():
-            left, right = grads.transpose(0, 1).mT.to(dtype), patches.transpose(0, 1).to(dtype)
+        values, ranges = self.grads.new_empty(self.count, self.height * self.width), self._ranges()
+        for rows, grads, patches in self._cuts(ranges if len(ranges) > 1 else [slice(None)]):
+            out = (values[rows] if len(ranges) > 1 else values).view(*grads.shape[:2], self.width)
             if dtype == values.dtype:
-                torch.matmul(left, right, out=values[rows])
+                torch.bmm(grads, patches, out=out)
             else:
-                values[rows] = left @ right
-        return values.flatten(1)
+                out.copy_(grads.to(dtype) @ patches.to(dtype))
+        return values
 
     def add_gram(self, gram: Tensor) -> None:
         channels = self.inputs.shape[2]
