@@ -13,6 +13,7 @@ import torch
 import triton
 import triton.language as tl
 from torch import Tensor
+from triton.runtime import driver
 
 from . import launch
 
@@ -101,7 +102,9 @@ def _launcher(device: torch.device, programs: int, *constants: Any) -> Any:
         return gram_kernel[grid]
     # Triton compiles for an integer's width and divisibility. These claim nothing of the real ones.
     words = (2**62 + 1,) * _WORDS
-    options = {"num_warps": constants[-1] // 8, "enable_fp_fusion": True}  # With fewer, it spills.
+    threads = 4 * constants[-1]  # With fewer for its tile, a program spills registers.
+    warps = threads // driver.active.get_current_target().warp_size
+    options = {"num_warps": warps, "enable_fp_fusion": True}
     return gram_kernel.warmup(words, *constants, grid=grid, **options)[grid]
 
 

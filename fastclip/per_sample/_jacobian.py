@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 import math
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable
 from typing import Any, cast
 
 import torch
@@ -17,7 +17,7 @@ from fastclip._clip.flat import new_grad
 from fastclip._migrations import jacobian_state
 from fastclip._torch import in_compiled_code
 from fastclip.per_sample._matrix import memory, precision
-from fastclip.per_sample._matrix.blocks import Lookups, Stored
+from fastclip.per_sample._matrix.blocks import Lookups
 from fastclip.per_sample._matrix.cross import cross_gram
 from fastclip.per_sample._matrix.gram import mirror
 from fastclip.per_sample._matrix.join import concatenate
@@ -329,36 +329,3 @@ def _cat_aux(trees: list[Any]) -> Any:
 def matrix_of(jac: Jacobian) -> Matrix:
     """The interface through which the rest of fastclip uses a Jacobian."""
     return jac._matrix
-
-
-def from_dense(gradients: Tensor | Mapping[str, Tensor]) -> Matrix:
-    """View an (N, P) tensor, or the dict that ``vmap(grad(...))`` returns, as a ``Matrix``."""
-    if isinstance(gradients, Tensor):
-        if gradients.dim() != 2:
-            raise ValueError(f"jac must have shape (N, P), but has shape {tuple(gradients.shape)}")
-        gradients = {"jac": gradients}
-    if not isinstance(gradients, Mapping) or not all(
-        isinstance(value, Tensor) for value in gradients.values()
-    ):
-        raise TypeError(
-            "jac must come from per_sample.jacobian, or be a real (N, P) tensor or a dict of "
-            f"per-sample gradients, not this {type(gradients).__name__}"
-        )
-    tensors = list(gradients.values())
-    if any(tensor.is_complex() for tensor in tensors):
-        raise TypeError(
-            "jac is complex, and solve is for real parameters; stack the real and imaginary parts "
-            "as rows, torch.cat([h.real, h.imag]), and do the same with the advantages"
-        )
-    counts = {len(tensor) if tensor.dim() else -1 for tensor in tensors}
-    if len(counts) != 1 or -1 in counts:
-        raise ValueError(
-            "jac must hold the same number of samples along dimension 0 of each "
-            f"tensor, but has shapes {[tuple(tensor.shape) for tensor in tensors]}"
-        )
-    samples, device = counts.pop(), tensors[0].device
-    dtype = torch.float64 if any(t.dtype == torch.float64 for t in tensors) else torch.float32
-    flat = [densified(t.detach()).reshape(samples, t.shape[1:].numel()).to(device) for t in tensors]
-    blocks = [Stored(values, "stored") for values in flat]
-    sizes = [values.shape[1] for values in flat]
-    return Matrix(samples, samples, list(gradients), sizes, blocks, dtype, device)

@@ -11,9 +11,11 @@ import torch
 from torch import Tensor
 
 from fastclip._backends.batch import widest
+from fastclip._backends.memory import densified
 from fastclip._torch import in_compiled_code
-from fastclip.per_sample._jacobian import Jacobian, check_vector, from_dense, matrix_of
+from fastclip.per_sample._jacobian import Jacobian, check_vector, matrix_of
 from fastclip.per_sample._matrix import precision
+from fastclip.per_sample._matrix.blocks import Stored
 from fastclip.per_sample._matrix.matrix import Matrix
 from fastclip.per_sample._matrix.precision import without_autocast
 from fastclip.rat import _late
@@ -78,7 +80,7 @@ def solve(
     if in_compiled_code():
         options = {"ratio": ratio, "damping": damping, "previous": previous, "center": center}
         return cast(Tensor, torch.compiler.disable(solve)(jac, advantages, **options))
-    matrix = matrix_of(jac) if isinstance(jac, Jacobian) else from_dense(jac)
+    matrix = matrix_of(jac) if isinstance(jac, Jacobian) else _from_dense(jac)
     output = jac.output.shape if isinstance(jac, Jacobian) else torch.Size([matrix.rows])
     columns = _as_columns(advantages, output)
     if ratio is not None:
@@ -97,6 +99,40 @@ def solve(
         message = f"with damping={damping}, {trouble}; raise the damping"
         warnings.warn(message, RuntimeWarning, stacklevel=2)
     return x.reshape(advantages.shape)
+
+
+def _from_dense(gradients: Tensor | Mapping[str, Tensor]) -> Matrix:
+    """View an (N, P) tensor, or the dict that ``vmap(grad(...))`` returns, as a ``Matrix``."""
+    if isinstance(gradients, Tensor):
+        if gradients.dim() != 2:
+            raise ValueError(f"jac must have shape (N, P), but has shape {tuple(gradients.shape)}")
+        gradients = {"jac": gradients}
+    if not isinstance(gradients, Mapping) or not all(
+        isinstance(value, Tensor) for value in gradients.values()
+    ):
+        raise TypeError(
+            "jac must come from per_sample.jacobian, or be a real (N, P) tensor or a dict of "
+            f"per-sample gradients, not this {type(gradients).__name__}"
+        )
+    tensors = list(gradients.values())
+    if any(tensor.is_complex() for tensor in tensors):
+        raise TypeError(
+            "jac is complex, and solve is for real parameters; stack the real and imaginary parts "
+            "as rows, torch.cat([h.real, h.imag]), and do the same with the advantages. For "
+            "complex parameters, use per_sample.jacobian"
+        )
+    counts = {len(tensor) if tensor.dim() else -1 for tensor in tensors}
+    if len(counts) != 1 or -1 in counts:
+        raise ValueError(
+            "jac must hold the same number of samples along dimension 0 of each "
+            f"tensor, but has shapes {[tuple(tensor.shape) for tensor in tensors]}"
+        )
+    samples, device = counts.pop(), tensors[0].device
+    dtype = torch.float64 if any(t.dtype == torch.float64 for t in tensors) else torch.float32
+    flat = [densified(t.detach()).reshape(samples, t.shape[1:].numel()).to(device) for t in tensors]
+    blocks = [Stored(values, "stored") for values in flat]
+    sizes = [values.shape[1] for values in flat]
+    return Matrix(samples, samples, list(gradients), sizes, blocks, dtype, device)
 
 
 def _as_columns(advantages: Tensor, output: torch.Size) -> Tensor:

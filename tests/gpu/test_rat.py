@@ -9,6 +9,7 @@ import torch
 from fastclip import flat_grads, natural, optim
 from fastclip.per_sample import jacobian
 from fastclip.rat import solve
+from tests.gpu.hardware import never_waiting
 from tests.optim import dense_rat
 from tests.per_sample.oracle import (
     assert_methods_match,
@@ -17,7 +18,7 @@ from tests.per_sample.oracle import (
     loop_jacobian,
     relative_error,
 )
-from tests.per_sample.zoo import CASES, gaussian_policy
+from tests.per_sample.zoo import CASES, gaussian_policy, mlp
 
 DEVICE = "cuda"
 
@@ -102,20 +103,60 @@ def test_16_bit_models_accumulate_in_float32(dtype):
     assert relative_error(jac.gram(), dense @ dense.T) < 1e-6
 
 
-@pytest.mark.parametrize("options", [{}, {"hidden": (3,)}], ids=["samples", "parameters"])
-def test_an_ordinary_solve_and_step_sync_once(options):
-    jac, _, advantages, ratio, previous = problem(**options)
-    ratio[::3] = 0
+def updater(hidden, memory="gradient"):
+    """A model, an optimizer, and a whole update of them as a function of a minibatch."""
+    model = mlp(3, hidden, 1).to(DEVICE)
+    optimizer = optim.RAT(model.parameters(), memory=memory, max_norm=0.05)
+    return model, optimizer, lambda batch: dense_rat.step(model, optimizer, batch)
 
-    def update():
-        jac.backward(ratio * solve(jac, advantages, ratio=ratio, previous=previous))
 
-    update()  # Loading a library may wait.
+def minibatch(seed):
+    return [torch.cat([each] * 8).to(DEVICE) for each in dense_rat.minibatch(seed)]
+
+
+both_spaces = pytest.mark.parametrize("hidden", [64, 1], ids=["samples", "parameters"])
+
+
+@both_spaces
+def test_an_update_never_waits(hidden):
+    update, batch = updater(hidden)[2], minibatch(0)
+    for _ in range(2):  # Loading a kernel may wait.
+        update(batch)
+    with never_waiting():
+        update(batch)
+
+
+@both_spaces
+@pytest.mark.parametrize("memory", dense_rat.MEMORIES)
+def test_a_graph_of_an_update_takes_new_data_and_skips(hidden, memory):
+    (model, optimizer, update), inputs = updater(hidden, memory), minibatch(0)
+    dense, graph = dense_rat.DenseRAT(model, memory, max_norm=0.05), torch.cuda.CUDAGraph()
+    dense.step(inputs)
+    update(inputs)
+    with torch.cuda.graph(graph):
+        update(inputs)
+    for seed in range(1, 4):
+        for place, new in zip(inputs, minibatch(seed), strict=True):
+            place.copy_(new)
+        if seed == 2:
+            inputs[2][0] = -1
+        else:
+            dense.step(inputs)
+        graph.replay()
+        dense.check(model)
+    assert optimizer.skipped_steps == 1
+    with pytest.raises(ValueError, match="must not be negative, but was in an earlier solve"):
+        update(inputs)
+
+
+def test_a_large_system_waits_once():
+    dense = torch.randn(3000, 4000, device=DEVICE)
+    solve(dense, dense[:, 0])  # Loading a library may wait.
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         torch.cuda.set_sync_debug_mode("warn")
         try:
-            update()
+            solve(dense, dense[:, 0])
         finally:
             torch.cuda.set_sync_debug_mode("default")
     assert sum("called a synchronizing" in str(warning.message) for warning in caught) == 1

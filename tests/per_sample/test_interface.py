@@ -3,6 +3,7 @@
 import collections
 import pickle
 import weakref
+from pathlib import Path
 
 import pytest
 import torch
@@ -315,3 +316,13 @@ def test_large_factors_of_a_stored_layer_are_kept_only_for_kfac(monkeypatch):
     fisher.update(jac)
     assert matrix_of(cat([jac, lean])).layers == []
     assert_methods_match(lean, model, jac.dense().double(), 1e-5)
+
+
+@pytest.mark.usefixtures("linear_algebra")
+@pytest.mark.parametrize("value", [torch.nan, torch.inf])
+def test_the_recipe_for_clipping_drops_a_sample_that_is_not_finite(value):
+    text = (Path(__file__).parents[2] / "docs/per-sample.md").read_text()
+    (recipe,) = [line for line in text.splitlines() if line.startswith("jac.backward((max_norm")]
+    model, x = nn.Linear(2, 1, bias=False), torch.tensor([[3.0, 4.0], [value, 0.0], [0.3, 0.4]])
+    exec(recipe, {"jac": jacobian(model, model, x), "max_norm": 1.0})
+    torch.testing.assert_close(model.weight.grad, torch.tensor([[0.3, 0.4]]))

@@ -52,11 +52,11 @@ def _containers_in(
     pending = collections.deque(values)
     while pending:
         owner, value = pending.popleft()
-        if id(value) in seen or isinstance(value, (Tensor, type)):
+        if id(value) in seen or issubclass(kind := type(value), (Tensor, type)):
             continue
         seen.add(id(value))
-        if not isinstance(value, (*_CONTAINERS, tuple)):
-            if not type(value).__dictoffset__:
+        if not issubclass(kind, (*_CONTAINERS, tuple)):
+            if not kind.__dictoffset__:
                 continue
             value = vars(value)
         if len(value) <= _MAX_ITEMS:
@@ -157,7 +157,7 @@ class ModelState:
             self._containers += own
             self._owners += [owner] * len(own)
             self._items += (items := _contents(own))
-            values = [item for each in items for item in each if type(item) in _TENSORS]
+            values = [x for each in (added, *items[1:]) for x in each if type(x) in _TENSORS]
             if isinstance(module, torch.jit.ScriptModule):
                 values += module.buffers(recurse=False)
             self._tensors += [(owner, _SavedTensor(v)) for v in values if _is_state(v)]

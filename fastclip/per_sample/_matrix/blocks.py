@@ -61,13 +61,9 @@ class Block(abc.ABC):
     def add_dense(self, out: Tensor) -> None:
         """Add the gradients to ``out``, (N, size)."""
 
-    def gram_term(self, dtype: torch.dtype) -> Term | None:
-        """The share of the Gram matrix that can be fused with other blocks' shares."""
-        return None
-
+    @abc.abstractmethod
     def add_gram(self, gram: Tensor) -> None:
-        """Add the whole share to the lower triangle; called if there is no ``gram_term``."""
-        raise NotImplementedError
+        """Add the block's share of the Gram matrix to the lower triangle."""
 
 
 class Stored(Block):
@@ -122,6 +118,7 @@ class Stored(Block):
         out += self.values
 
     def gram_term(self, dtype: torch.dtype) -> Term | None:
+        """Its share of the Gram matrix, if that can be summed in one go with those of others."""
         fits = dtype == self.values.dtype or len(self._slabs()) == 1
         return plain_term(self.values) if fits else None
 
@@ -347,9 +344,6 @@ class Factored(Block):
         for slab in self._slabs(out.dtype):
             out[:, start : start + slab.shape[1]] += slab
             start += slab.shape[1]
-
-    def gram_term(self, dtype: torch.dtype) -> Term | None:
-        return Term(self.left, self.right, 0.0) if self._rank_one else None
 
     def add_gram(self, gram: Tensor) -> None:
         # Multiply-adds for each pair of samples: every pair of uses, or the gradients themselves.

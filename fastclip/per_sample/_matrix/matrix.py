@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import dataclasses
 import weakref
-from collections.abc import Collection, Iterator, Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Collection, Iterator, Sequence
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -16,6 +16,9 @@ from fastclip.per_sample._matrix.blocks import Block, Factored, Stored, without_
 from fastclip.per_sample._matrix.gram import SCRATCH, Gram, Term, add_terms, plain_term, row_ranges
 from fastclip.per_sample._matrix.patches import Factors, joined_sides
 from fastclip.per_sample._matrix.precision import may_look, working
+
+# The pieces own their memory, as gradients should. torch's stub says that it returns None.
+_split_apart: Callable[..., Any] = torch.split_with_sizes_copy
 
 # Each live K-FAC estimate, with the parameters whose layers it will read.
 factor_readers: weakref.WeakKeyDictionary[object, Sequence[Tensor]] = weakref.WeakKeyDictionary()
@@ -163,7 +166,7 @@ class Matrix:
                 else block.masked_rmatvec(weights, dropped)
             )
             sizes = [self.sizes[at] for at in positions]
-            shares = [total] if len(sizes) == 1 else torch.split_with_sizes_copy(total, sizes)
+            shares = [total] if len(sizes) == 1 else _split_apart(total, sizes)
             for at, share in zip(positions, shares, strict=True):
                 sums[at] = share
         return sums
@@ -213,10 +216,10 @@ class Matrix:
                 Term(grads, inputs, float(layer.bias is not None))
             )
         for _, block in others:
-            if (term := block.gram_term(dtype)) is None:
-                alone.append(block)
-            else:
+            if isinstance(block, Stored) and (term := block.gram_term(dtype)):
                 terms.append(term)
+            else:
+                alone.append(block)
         rest = None
         if alone or shared:
             rest = torch.zeros(rows, rows, dtype=dtype, device=self.device)
