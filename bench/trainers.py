@@ -53,7 +53,7 @@ def in_transformers(model: Any, data: list[Any], folder: str, clips: bool) -> No
     trainer.train()
 
 
-def in_lightning(model: Any, data: list[Any], folder: str, clips: bool) -> None:
+def in_lightning(model: Any, data: Any, folder: str, clips: bool) -> None:
     class Module(lightning.LightningModule):  # type: ignore[misc]
         def training_step(self, batch: Any) -> Any:
             return self.model(**batch).loss

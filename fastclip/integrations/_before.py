@@ -55,6 +55,9 @@ class Before:
         pairs = zip(self.probes, self.corners, strict=False)
         return not all(_corner(now).allclose(old, 0, 0, equal_nan=True) for now, old in pairs)
 
+    def undo(self) -> None:
+        self.finish(torch.tensor(True, device="cpu"))
+
     def finish(self, skipped: Tensor) -> None:
         """After a skip, norm layers get their statistics back, and other buffers lose any NaN.
 

@@ -82,10 +82,12 @@ class LightningTakeover(Takeover):
         self._follow().before.take()
         self._steps_before = trainer.global_step
 
-    def on_train_batch_end(self, trainer: Any, pl_module: Any, *_: Any) -> None:
+    def on_train_batch_end(self, trainer: Any, pl_module: Any, outputs: Any, *_: Any) -> None:
         if trainer.global_step > self._steps_before or not pl_module.automatic_optimization:
             assert self._run is not None
             self._run.check_outcome()
+            if pl_module.automatic_optimization and not outputs:  # Under a scaler it takes no step.
+                self._run.before.undo()
 
     def teardown(self, *_: Any, **__: Any) -> None:
         self._release()
@@ -124,6 +126,8 @@ class LightningTakeover(Takeover):
             with torch.enable_grad():
                 loss = closure()
             kwargs["closure"] = _replaying(loss, run.optimizer)
+            if loss is None and trainer.lightning_module.automatic_optimization:
+                run.before.undo()  # The module has dropped the batch.
         will_log = logger.should_update_logs or trainer.fast_dev_run
         option = "clip_value" if trainer.gradient_clip_algorithm == "value" else "max_norm"
         run.prepare(option, trainer.gradient_clip_val, self.depth if will_log else None)

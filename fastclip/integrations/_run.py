@@ -6,7 +6,6 @@ from functools import wraps
 from types import MethodType
 from typing import Any
 
-import torch
 from torch.amp import GradScaler
 from torch.nn import Module
 
@@ -153,9 +152,9 @@ class Run:
                     if self.judge.last_clip() is not last and (result := self.judge.last_clip()):
                         self.held.tell_scheduler(result.skipped)
         except RuntimeError:  # Too many skips, for one.
-            self.before.finish(torch.tensor(True, device="cpu"))
+            self.before.undo()
             raise
-        self.before.finish(torch.tensor(True, device="cpu") if result is None else result.skipped)
+        self.before.undo() if result is None else self.before.finish(result.skipped)
         return result
 
     def check_outcome(self) -> None:

@@ -52,7 +52,8 @@ class Takeover(HasPolicy):
         self._run: Run | None = None
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_run": None}
+        lent = "log", "log_dict"  # By Lightning, and with them would go its whole module.
+        return {key: each for key, each in vars(self).items() if key not in lent} | {"_run": None}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(_migrations.callback(state))

@@ -19,8 +19,9 @@ from fastclip._policy.policy import DEFAULTS, Limit, Policy, needs_norm
 from fastclip._policy.result import ClipResult
 from fastclip._policy.skips import Named
 from fastclip._rules import RULES, Method, Storage
-from fastclip.optim._checkpoints import FORMAT_VERSION, KEY, add_history, loading, take_history
+from fastclip.optim._checkpoints import FORMAT_VERSION, KEY, add_history, loading
 from fastclip.optim._step import step
+from fastclip.optim._zero import serve
 
 if TYPE_CHECKING:
     from torch.distributed import ProcessGroup
@@ -51,28 +52,18 @@ class ClippingOptimizer(HasPolicy, Optimizer):
         self._adopt(policy, Storage(master_weights=bool(master_weights)))
         # It leaves no mark on the share of the parameters that it hands over.
         if zero := _torch.caller("torch.distributed.optim", "ZeroRedundancyOptimizer"):
-            self._serve(zero, params)
+            serve(zero, self, params, OPTIONS)
         super().__init__(params, *args, **kwargs)
         self.defaults.update(
             policy.options, process_group=process_group, master_weights=self.master_weights
         )
         self._check(policy.options)
+        if zero and self._step_supports_amp_scaling:
+            _torch.set_takes_scale(zero, takes=True)
 
     def _adopt(self, policy: Policy, storage: Storage) -> None:
         rule = next(RULES[kind] for kind in type(self).__mro__ if kind in RULES)
         self._policy, self._method = policy, Method(rule, storage)
-
-    def _serve(self, zero: Optimizer, share: Any) -> None:
-        """ZeRO copies our options into each group, and calls none of our checkpoint methods."""
-        self._policy.is_partial = True
-        copied = {key: zero.defaults.pop(key) for key in OPTIONS & zero.defaults.keys()}
-        for group in (*share, *zero.param_groups):
-            for key in [key for key in copied if group[key] is copied[key]]:
-                del group[key]
-        zero.register_state_dict_post_hook(lambda _, saved: add_history(saved, self._policy))
-        zero.register_load_state_dict_pre_hook(
-            lambda _, saved: take_history(saved["param_groups"], self._policy)
-        )
 
     def _measures(self) -> bool:
         return self._policy.measures or has_limit(self.param_groups)
@@ -86,7 +77,7 @@ class ClippingOptimizer(HasPolicy, Optimizer):
         if self._measures():
             raise ValueError(
                 f"fastclip.optim.{type(self).__name__} measures its own steps here, and a Clipper "
-                "would hide the true norm from it: give all the options to one of the two"
+                "or a ClipCallback would hide the true norm from it: give all the options to one"
             )
 
     def _check(self, options: dict[str, Any]) -> None:
@@ -130,10 +121,13 @@ class ClippingOptimizer(HasPolicy, Optimizer):
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         if not isinstance(param_group, dict):
             return super().add_param_group(param_group)  # It raises.
+        # A copy of `defaults`, the caller's or torch's, must not make the shared limit its own.
+        options = self._for_all_groups | OPTIONS
+        if all(param_group.get(key, ...) is self.defaults.get(key) for key in options):
+            param_group = {key: each for key, each in param_group.items() if key not in options}
         self._check_group(param_group)
         limits_of([param_group])
-        # torch copies `defaults`, which would make the shared limit this group's own.
-        absent = (self._for_all_groups | OPTIONS) - param_group.keys()
+        absent = options - param_group.keys()
         try:
             super().add_param_group(param_group)
         finally:

@@ -4,6 +4,7 @@ import json
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
+from weakref import WeakSet
 
 from torch import Tensor
 from torch.optim import Optimizer
@@ -22,6 +23,7 @@ torch.distributed.checkpoint, and then only if the live group has the key too.""
 
 _FLAGS = ("foreach", "fused", "capturable", "differentiable")
 """They say how this optimizer runs, so they never come from a checkpoint."""
+_keeping: WeakSet[Optimizer] = WeakSet()
 
 
 def add_history(saved: dict[str, Any], policy: Policy) -> None:
@@ -41,18 +43,44 @@ def take_history(groups: list[dict[str, Any]], policy: Policy) -> None:
     policy.load(history)
 
 
+def _is_scalar(value: object) -> bool:
+    return isinstance(value, Tensor) and value.numel() == 1
+
+
+def _keep(before: list[dict[str, Any]], groups: list[dict[str, Any]]) -> None:
+    """After a load, a group keeps a limit that the state lacks. A tensor that the user holds, such
+    as an `lr`, takes the saved value, since they may go on changing it in place."""
+    written: dict[Tensor, float] = {}  # Groups may share a tensor, and differ as saved.
+    for old, group in zip(before, groups, strict=True):
+        if "max_norm" in old:
+            group.setdefault("max_norm", old["max_norm"])
+        for key, own in old.items():
+            value = group.get(key) if _is_scalar(own) else None
+            if value is not None and written.setdefault(own, float(value)) == float(value):
+                copy_together([(own, value)])
+                group[key] = own
+
+
+def keep_limits(optimizer: Optimizer) -> None:
+    """Has another class's loader leave the groups' limits as ours does."""
+    if optimizer not in _keeping:
+        _keeping.add(optimizer)
+        limits: list[dict[str, Any]] = []
+
+        def note(optimizer: Optimizer, _: object) -> None:
+            groups = optimizer.param_groups
+            limits[:] = [{key: each[key] for key in each.keys() & {"max_norm"}} for each in groups]
+
+        optimizer.register_load_state_dict_pre_hook(note)
+        optimizer.register_load_state_dict_post_hook(lambda own: _keep(limits, own.param_groups))
+
+
 @contextmanager
 def loading(optimizer: Optimizer, method: Method, policy: Policy) -> Iterator[None]:
     """Around torch's loader, which would cast our state, alias it, and take it unchecked."""
     state, groups = optimizer.state, optimizer.param_groups
-    # The user holds these, such as a tensor `lr`, and may go on changing them in place.
-    held = [
-        (g, key, each)
-        for g, group in enumerate(groups)
-        for key, each in group.items()
-        if isinstance(each, Tensor) and each.numel() == 1
-    ]
-    history, values = policy.save(), [(each, each.detach().clone()) for *_, each in held]
+    held = [each for group in groups for each in group.values() if _is_scalar(each)]
+    history, values = policy.save(), [(each, each.detach().clone()) for each in held]
     ours: dict[Tensor, dict[str, Any]] = {}
 
     def check(_: Optimizer, saved: dict[str, Any]) -> dict[str, Any]:
@@ -65,20 +93,13 @@ def loading(optimizer: Optimizer, method: Method, policy: Policy) -> Iterator[No
                 rest[key] = {name: each for name, each in rest[key].items() if name not in taken}
         take_history(theirs, policy)
         for group, own in zip(theirs, groups, strict=True):
-            # A state of torch's class must not take a group's limit away.
-            kept = _FLAGS if "max_norm" in group else (*_FLAGS, "max_norm")
-            group.update({key: own[key] for key in kept if key in own})
+            group.update({key: own[key] for key in _FLAGS if key in own})
         return {"state": rest, "param_groups": theirs}
 
     def finish(_: Optimizer) -> None:
         for weight, each in ours.items():
             optimizer.state[weight].update(each)
-        written: dict[Tensor, float] = {}  # Groups may share a tensor, and differ as saved.
-        for g, key, own in held:
-            value = optimizer.param_groups[g].get(key)
-            if value is not None and written.setdefault(own, float(value)) == float(value):
-                copy_together([(own, value)])
-                optimizer.param_groups[g][key] = own
+        _keep(groups, optimizer.param_groups)
 
     try:
         # As hooks, these run after the user's have rewritten the state, and before they see it.

@@ -89,6 +89,8 @@ class Clipper(HasPolicy):
         parameters = parameters_in(groups := self._groups())
         check_tensors(parameters, "target")
         limits_of(groups)
+        for held in self._held:
+            held.adopt_groups()
         self._check_optimizers()
         self._policy.check(groups)
         if master is not None:

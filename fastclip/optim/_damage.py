@@ -79,4 +79,6 @@ def checked(saved: Any, groups: Groups, rule: Rule) -> dict[Any, Tensor]:
             name = f"parameter {i} of group {g}"
             _check_state(saved["state"].get(key, {}), name, weight, theirs, rule)
             weights[key] = weight
+    if strays := {str(key) for key in weights}.intersection(saved["state"].keys() - weights.keys()):
+        raise _refusal(f"the key {min(strays)!r} has become text, as it does in JSON")
     return weights

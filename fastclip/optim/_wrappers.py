@@ -12,6 +12,7 @@ from fastclip import _torch
 from fastclip._policy.groups import Groups
 from fastclip._rules import RULES, TORCH_STORAGE, Method
 from fastclip.optim._base import ClippingOptimizer
+from fastclip.optim._checkpoints import keep_limits
 
 
 @contextmanager
@@ -75,6 +76,17 @@ class Held:
         self.has_rule = type(inner) in RULES or (self.is_ours and inner._is_plain())
         # Lightning's runs the module's `on_before_optimizer_step`.
         self.has_hooks = any(is_a(layer, "LightningOptimizer") for layer in self.layers)
+
+    def adopt_groups(self) -> None:
+        """For the groups of an optimizer that knows nothing of our options."""
+        if self.ours is None:
+            foreign = {"clip_value", "skip_above", "max_skips"} - {
+                *getattr(self.core, "defaults", ())
+            }
+            if given := [key for group in self.groups() for key in foreign if key in group]:
+                raise ValueError(f"`{given[0]}` is for all groups together: give it to the Clipper")
+            if not self.owns_key and hasattr(self.inner, "_optimizer_load_state_dict_pre_hooks"):
+                keep_limits(self.inner)
 
     def groups(self) -> Groups:
         groups = self.inner.param_groups

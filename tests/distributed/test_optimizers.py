@@ -17,6 +17,7 @@ from torch.distributed.checkpoint.state_dict import (
 )
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.optim import ZeroRedundancyOptimizer
+from torch.distributed.tensor import DTensor, Partial
 from torch.nn.functional import mse_loss
 from torch.nn.parallel import DistributedDataParallel
 
@@ -24,7 +25,7 @@ import fastclip
 from fastclip._lists import updates
 from tests.distributed.shards import agreed, from_shards, whole
 from tests.distributed.test_training import LAYOUTS, Layout, assert_same_weights, network
-from tests.oracle import assert_same, through_a_file
+from tests.oracle import assert_same, scaler_at, through_a_file
 
 SETTINGS = {"lr": 0.1, "eps": 1e-2}
 MAX_NORM = 0.1
@@ -206,6 +207,35 @@ def test_zero_keeps_a_groups_limit_apart_from_the_constructors(ranks):
     assert [each.norm().item() for each in weights] == pytest.approx([2, 1, 1, 1])
     with pytest.raises(ValueError, match="measures its own steps"):
         fastclip.Clipper(optimizer, 1.0)
+    del optimizer.param_groups[0]["max_norm"]
+    optimizer.step()
+    assert weights[0].norm().item() == pytest.approx(2 + 3**0.5 / 2)
+
+
+def test_zero_passes_a_scalers_overflows_on(ranks):
+    weights, scaler = [nn.Parameter(torch.zeros(1)) for _ in range(2)], scaler_at(1024.0)
+    bound = partial(fastclip.optim.SGD, process_group=dist.group.WORLD, max_norm=1, max_skips=1)
+    optimizer = ZeroRedundancyOptimizer(weights, bound, lr=1.0)
+
+    def step(first):
+        optimizer.zero_grad()
+        scaler.scale(first * weights[0] + 4 * weights[1]).backward()
+        scaler.step(optimizer)
+        scaler.update()
+
+    step(inf)
+    with pytest.raises(RuntimeError, match="max_skips=1"):
+        step(inf)
+    step(3)
+    assert [each.item() for each in weights] == pytest.approx([-0.6, -0.8])
+    assert ([each.grad.item() for each in weights], scaler.get_scale()) == ([3, 4], 512)
+
+
+def test_a_gradient_that_is_a_pending_sum(ranks):
+    weight = nn.Parameter(from_shards(ranks.pair, [0.0], [0.0]))
+    weight.grad = DTensor.from_local(torch.tensor([1.5, 2.0]), ranks.pair, [Partial()])
+    fastclip.optim.SGD([weight], 1.0, max_norm=1.0).step()
+    assert whole(weight).tolist() == pytest.approx([-0.6, -0.8])
 
 
 @pytest.mark.parametrize("layout", ["DTensor", "stages"])

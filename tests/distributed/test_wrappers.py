@@ -131,6 +131,15 @@ def test_an_overflow_on_one_rank_lowers_every_scale(ranks, use_orig_params, fron
             assert model(torch.eye(2)).flatten().tolist() == pytest.approx(expected)
 
 
+def test_a_group_of_fsdp1_shards_that_is_added_later_is_refused(ranks):
+    optimizer = fastclip.optim.SGD(parameters_for([torch.ones(1)]), max_norm=1.0)
+    optimizer.step()
+    backward(model := fsdp1(ranks, zero_layer(), False))
+    optimizer.add_param_group({"params": model.parameters()})
+    with pytest.raises(ValueError, match="process_group"):
+        optimizer.step()
+
+
 def test_a_checkpoint_where_one_shard_is_all_frozen(ranks):
     layers = nn.Sequential(nn.Linear(2, 2, bias=False), nn.Linear(2, 2, bias=False))
     layers[0].requires_grad_(False)

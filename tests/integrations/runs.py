@@ -44,6 +44,20 @@ class Net(nn.Module):
         return {"loss": self.a(x[:, :2]) + self.b(x[:, 2:])}
 
 
+class Normed(Net):
+    def __init__(self):
+        super().__init__()
+        self.norm = torch.nn.BatchNorm1d(1, affine=False)
+        self.register_buffer("average", torch.zeros(()))
+        self.register_buffer("batches", torch.zeros(()))
+
+    def forward(self, x):
+        self.norm(x.reshape(-1, 1))
+        self.average = (self.average + x.mean()) / 2
+        self.batches += 1
+        return super().forward(x)
+
+
 def flat(model):
     return torch.cat([local(each.detach()) for each in model.parameters()])
 

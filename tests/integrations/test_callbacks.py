@@ -14,7 +14,7 @@ from torch.testing import assert_close
 
 import fastclip
 from tests import commands
-from tests.integrations.runs import FACTORS, GRADIENT, SGD, Net, flat, transformers
+from tests.integrations.runs import FACTORS, GRADIENT, SGD, Net, Normed, flat, transformers
 
 UNIT = GRADIENT / 5
 OPTIMIZERS = {
@@ -286,20 +286,6 @@ def test_importing_fastclip_imports_no_trainer():
     modules = commands.run(sys.executable, "-c", code, cwd=Path(fastclip.__file__).parents[1])
     assert "fastclip.optim" in modules.split()
     assert not {"transformers", "accelerate", "lightning", "triton"} & set(modules.split())
-
-
-class Normed(Net):
-    def __init__(self):
-        super().__init__()
-        self.norm = torch.nn.BatchNorm1d(1, affine=False)
-        self.register_buffer("average", torch.zeros(()))
-        self.register_buffer("batches", torch.zeros(()))
-
-    def forward(self, x):
-        self.norm(x.reshape(-1, 1))
-        self.average = (self.average + x.mean()) / 2
-        self.batches += 1
-        return super().forward(x)
 
 
 @pytest.mark.parametrize("accumulate", [1, 2])

@@ -1,5 +1,6 @@
 """What only Lightning has."""
 
+import pickle
 import warnings
 from functools import partial
 from math import nan
@@ -10,7 +11,7 @@ import torch
 from torch.testing import assert_close
 
 import fastclip
-from tests.integrations.runs import GRADIENT, SGD, Lightning, Module, Net, flat, lightning
+from tests.integrations.runs import GRADIENT, SGD, Lightning, Module, Net, Normed, flat, lightning
 
 ClipCallback = Lightning.ClipCallback
 UNIT = GRADIENT / 5
@@ -251,3 +252,20 @@ def test_the_pytorch_lightning_package_has_it_too(tmp_path):
     )
     trainer.fit(module, torch.utils.data.DataLoader([GRADIENT * 10, GRADIENT * nan]))
     assert_close(flat(module), -UNIT)
+
+
+@pytest.mark.parametrize("scaled", [False, True])
+def test_a_batch_that_the_module_drops_leaves_no_nan_in_the_statistics(run, scaled):
+    class Choosy(Module):
+        def training_step(self, batch):
+            return loss if (loss := super().training_step(batch)).isfinite() else None
+
+    scaler = torch.amp.GradScaler("cpu") if scaled else None
+    run(ClipCallback(), [nan, 1], kind=Choosy, net=Normed, scaler=scaler)
+    (expected := Normed())(GRADIENT[None])
+    assert_close(run.net.norm.state_dict(), expected.norm.state_dict())
+
+
+def test_its_pickle_holds_no_module(run):
+    run(callback := ClipCallback(), optimizer=lambda parameters: SGD(parameters))
+    assert pickle.loads(pickle.dumps(callback)).skipped_steps == 1

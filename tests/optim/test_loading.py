@@ -40,6 +40,7 @@ def damages(state):
             yield from ((own, key, x) for x in (-1, torch.tensor(nan), inf, "3", torch.ones(2)))
         else:
             yield from ((own, key, x) for x in (value[1:], value * nan, value.tolist(), 0.0))
+            yield from ((own, key, value.index_fill(0, torch.tensor(0), x)) for x in (nan, -inf))
             yield own, key, -value - 1 if key.endswith(("_sq", "sum", "e_avg")) else value * inf
         if len(own) > 1:
             yield own, key, None
@@ -48,6 +49,7 @@ def damages(state):
     yield from ((group, "betas", x) for x in ((0.9, 1.0), (0.9,), 0.9) if "betas" in group)
     yield from [(group, "params", [0]), (group, "max_norm", -1.0), (group, "fastclip", "{")]
     yield from [(state["state"], 1, [1]), (state, "state", None), (state, "param_groups", [])]
+    yield state, "state", {str(key): each for key, each in state["state"].items()}
 
 
 @pytest.mark.parametrize("name", NAMES)
@@ -153,3 +155,34 @@ def test_a_state_of_torchs_class_leaves_a_groups_limit():
     optimizer = ours(parameters=[{"params": weights(), "max_norm": 0.5}])
     optimizer.load_state_dict(theirs().state_dict())
     assert_close(train(optimizer, [0]), train(theirs(), [0], clip=0.5))
+
+
+def test_so_does_torchs_loader_under_a_clipper():
+    limit = torch.tensor(9.0)
+    groups = [{"params": [w], "max_norm": x} for w, x in zip(weights(), [limit, 9.0], strict=True)]
+    clipper = fastclip.Clipper(optimizer := theirs("SGD", groups))
+    saved = theirs("SGD", [{"params": [each]} for each in weights()]).state_dict()
+    optimizer.load_state_dict(saved)
+    saved["param_groups"][0]["max_norm"] = 2.0
+    optimizer.load_state_dict(saved)
+    assert optimizer.param_groups[0]["max_norm"] is limit
+    fill(optimizer, 1, 100)
+    assert clipper.step().final_norm == pytest.approx(85**0.5)
+
+
+@pytest.mark.parametrize("kind", ["complex", "sparse", "empty", "older torch"])
+def test_unusual_states_load_and_their_nan_is_seen(kind):
+    weight = torch.zeros(
+        0 if kind == "empty" else 3, dtype=torch.complex64 if kind == "complex" else None
+    )
+    weight.grad = torch.ones_like(weight).to_sparse() if kind == "sparse" else weight + 1
+    (base := theirs("SGD", [weight])).step()
+    state, optimizer = base.state_dict(), ours("SGD", [weight])
+    if kind == "older torch":
+        del state["param_groups"][0]["maximize"]
+    optimizer.load_state_dict(state)
+    assert optimizer.state[weight]["momentum_buffer"].to_dense().tolist() == [1] * len(weight)
+    state["state"][0]["momentum_buffer"] *= nan
+    if kind != "empty":
+        with pytest.raises(ValueError, match="runs from nan"):
+            optimizer.load_state_dict(state)

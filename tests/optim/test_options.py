@@ -40,10 +40,13 @@ def test_defaults_make_the_same_optimizer(kind):
     assert second.defaults == first.defaults
 
 
-def test_the_constructors_limit_is_no_groups_own():
+@pytest.mark.parametrize("copies", [False, True])
+def test_the_constructors_limit_is_no_groups_own(copies):
     models = Pair(), Pair()
     optimizer = fastclip.optim.SGD(models[0].parameters(), 1.0, max_norm=2**0.5)
-    optimizer.add_param_group({"params": models[1].parameters()})
+    optimizer.add_param_group(
+        {"params": models[1].parameters(), **(optimizer.defaults if copies else {})}
+    )
     sum(model() for model in models).backward()
     optimizer.step()
     assert_at(models[1], [-0.6, -0.8])
@@ -95,6 +98,8 @@ def test_assigning_what_is_fixed_raises(name):
 def test_what_a_group_cannot_have_is_refused_at_once_or_at_the_step(key, value):
     with pytest.raises((TypeError, ValueError), match=key):
         ours(parameters=[{"params": weights(), key: value}])
+    with pytest.raises((TypeError, ValueError), match=key):
+        fastclip.Clipper(theirs(parameters=[{"params": weights(), key: value}]))
     optimizer = ours()
     optimizer.param_groups[0][key] = value
     with pytest.raises((TypeError, ValueError), match=key):

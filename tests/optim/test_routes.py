@@ -167,3 +167,30 @@ def test_the_step_after_too_many_skips_is_right(kind, updates):
     scaler.scale(model()).backward()
     assert clipper.step().total_norm == 5
     assert_at(model, [-0.6, -0.8])
+
+
+@pytest.mark.parametrize("module", [optim, fastclip.optim], ids=["torch", "ours"])
+@pytest.mark.parametrize("fused", [False, True])
+def test_a_step_whose_skip_is_on_a_device(module, fused):
+    model = Pair()
+    clipper = fastclip.Clipper(module.SGD(model.parameters(), 1, 0.5, fused=fused), 1.0)
+    for size in (nan, 1, nan, 1):
+        model.weight.grad = THREE_FOUR * size
+        step_as_on_a_gpu(clipper)
+    assert_at(model, [-1.5, -2.0])
+
+
+def test_a_differentiable_optimizer_takes_its_own_step():
+    start = torch.ones(2, requires_grad=True)
+    weight = start.clone()
+    weight.grad = THREE_FOUR.clone()
+    fastclip.Clipper(optim.SGD([weight], 1, weight_decay=0.5, differentiable=True), 1.0).step()
+    assert torch.autograd.grad(weight.sum(), start)[0].tolist() == [0.5, 0.5]
+
+
+def test_a_parameter_in_two_optimizers_is_clipped_once_by_its_first_group():
+    model = Pair()
+    optimizers = [optim.SGD([{"params": model.parameters(), "max_norm": x}]) for x in (2.5, 1.0)]
+    model().backward()
+    assert fastclip.Clipper(optimizers).clip_().group_norms.tolist() == [5, 0]
+    assert_close(model.weight.grad, THREE_FOUR / 2)

@@ -75,3 +75,13 @@ def test_master_weights_are_refused():
     held(optimizer)[0].grad = torch.ones(6, dtype=torch.bfloat16)
     with pytest.raises(ValueError, match="no copy of a Quantised"):
         optimizer.step()
+
+
+def test_a_fake_weight_is_stepped_without_a_look_at_any_value():
+    with torch._subclasses.FakeTensorMode():
+        optimizer = ours(parameters=[nn.Parameter(torch.zeros(2))])
+        held(optimizer)[0].grad = torch.ones(2)
+        optimizer.step()
+        optimizer.found_inf = torch.zeros(())
+        optimizer.step()
+    assert optimizer.state[held(optimizer)[0]]["exp_avg"].shape == (2,)

@@ -189,6 +189,7 @@ def test_inside_a_lightning_module(tmp_path, scale, manual, fused):
         def on_before_optimizer_step(self, optimizer):
             if not manual:
                 self.clipper.clip_()
+            assert not self.pair.weight.grad.norm() > 1
 
     scaler, model = scaler_of(scale), Module()
     plugin = scale and lightning.pytorch.plugins.MixedPrecision("16-mixed", "cpu", scaler)
