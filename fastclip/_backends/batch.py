@@ -228,9 +228,14 @@ def _usable(limit: Tensor) -> Tensor:
     return torch.where(limit >= 0, limit, 0.0)
 
 
+def _joined(norms: Tensor, order: float) -> Tensor:
+    """Their squares may not fit their own dtype."""
+    return join_norms(norms.to(widest(norms.device)), order).to(norms.dtype)
+
+
 def _shared_norm(limits: Limits, norms: Tensor, order: float) -> Tensor:
     sharing = [norm for norm, own in zip(norms.unbind(), limits, strict=True) if own is None]
-    return join_norms(torch.stack(sharing), order) if sharing else norms.new_zeros(())
+    return _joined(torch.stack(sharing), order) if sharing else norms.new_zeros(())
 
 
 def group_requests(
@@ -278,7 +283,7 @@ def decide_in_torch(
     before, used = torch.stack([norm for _, norm in parts]), _usable(given)
     factors = torch.where(found_inf, 1.0, clip_factor(used, before))
     after = before * (factors != 0 if order == 0 else factors)
-    final = after[0] if limits is None else join_norms(after, order)
+    final = after[0] if limits is None else _joined(after, order)
     skipped = found_inf | (used != given).any() | (final >= _UNSQUARABLE)
     if is_limit(request.skip_above):
         skipped |= ~(total <= limit_of(request.skip_above, total))

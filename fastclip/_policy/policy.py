@@ -63,6 +63,8 @@ class Policy:
         """A trainer's limit, for an option that is None."""
         self.is_partial = False
         """Whether other ranks are known to hold the rest of the parameters."""
+        self.on_devices: set[History] = set()
+        """Those that have been replaced too, since a CUDA graph may still write to them."""
         self.groups_checked = 0
         """How many an optimizer had at its last `check`, which is too slow for every step."""
         self.device: torch.device | None = None
@@ -90,6 +92,7 @@ class Policy:
         options = {**self.options, **changes}
         used = options | {name: x for name, x in self.borrowed.items() if options[name] is None}
         most = None if used["max_skips"] is None else as_count(used["max_skips"], "max_skips", 0)
+        before = self.request.max_norm, self.request.skip_above
         self.request = request = Request(
             order=as_number(used["norm_type"], "norm_type"),
             clip_value=as_bound(_or_inf(used["clip_value"]), "clip_value"),
@@ -99,6 +102,7 @@ class Policy:
         )
         self.options, self.device, clamps = options, None, is_limit(request.clip_value)
         self.skips.allow(most)
+        self.on_devices.update(h for h in before if isinstance(h, History) and not h.state.is_cpu)
         self.measures = self.always or needs_norm(options)
         self.is_local = self.process_group is None and request.order in KERNEL_ORDERS
         self.usage = Usage(request.order, grads=True, writes=True, clamps=clamps, once=True)

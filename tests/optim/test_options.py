@@ -1,6 +1,7 @@
 """The options: in signatures, in `defaults`, in groups, as attributes and through wrappers."""
 
 import inspect
+import weakref
 from math import inf, nan
 
 import pytest
@@ -160,3 +161,12 @@ def test_zero_grad_is_torchs(set_to_none):
     with torch.profiler.profile(acc_events=True) as profile:
         optimizer.zero_grad()
     assert "Optimizer.zero_grad#AdamW.zero_grad" in [each.name for each in profile.events()]
+
+
+def test_a_replaced_history_on_a_device_outlives_any_graph_that_writes_to_it():
+    optimizer = ours(max_norm=fastclip.ZScore())
+    history = optimizer._policy.request.max_norm
+    history.state = history.state.to("meta")
+    state, history = weakref.ref(history.state), None
+    optimizer.max_norm = 1.0
+    assert state() is not None

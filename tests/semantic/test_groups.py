@@ -127,3 +127,12 @@ def test_groups_whose_gradients_share_memory(target, front):
     stepper(front, groups, scaler_at(0.5, target.device))[1]()
     torch.testing.assert_close([each.tolist() for each in weights], [[-0.6, -0.8], [-1.2, -1.6]])
     assert front == "in place" or weights[0].grad.tolist() == [6, 8]
+
+
+@fronts
+def test_a_shared_norm_whose_square_float32_cannot_hold(target, front):
+    weights, groups = three(target, 1.0, SHARED, SHARED)
+    weights[1].grad *= 1e19
+    result = stepper(front, groups, max_norm=1.0)[1]()
+    assert (result.skipped, result.final_norm.item()) == (False, pytest.approx(2**0.5))
+    torch.testing.assert_close(weights[1].tolist(), [-0.6, -0.8])
