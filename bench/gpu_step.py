@@ -73,14 +73,11 @@ def rows(
     max_norm = fastclip.get_total_norm(saved).item() / 2
 
     # The gradient is read twice. The weight, its copy and two moments are read and written.
-    cases = [("AdamW", contenders, 8 * dtype.itemsize)]
-    if dtype == torch.bfloat16:
-        cases.append(("master weights", master_contenders, 32))
-    for case, make, bytes_each in cases:
-        timings = stopwatch.race(make(weights, max_norm), restore, rounds)
-        yield from (
-            [workload, case, *row] for row in compared(timings, bytes_each * numel, bandwidth)
-        )
+    case, make = (
+        ("AdamW", contenders) if dtype.itemsize == 4 else ("master weights", master_contenders)
+    )
+    timings = stopwatch.race(make(weights, max_norm), restore, rounds)
+    yield from ([workload, case, *row] for row in compared(timings, 32 * numel, bandwidth))
 
 
 if __name__ == "__main__":

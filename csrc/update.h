@@ -39,12 +39,16 @@ FASTCLIP_HOST_DEVICE void set_pace(Pace<double>& pace, const Options& options, d
   pace.inv_scale = scaling.inv_scale, pace.clip_value = scaling.clip_value;
   pace.factor = options.maximize ? -scaling.factor : scaling.factor;
   pace.roughness = roughness, pace.slots = options.slots;
-  Rule::pace(pace.own, options, lr, steps);
+  pace.decay = options.weight_decay;
+  Rule::pace(pace, options, lr, steps);
+  pace.rescales = scaling.inv_scale != 1 || scaling.clip_value != kInfinity;
+  pace.decays = pace.decay != 0;
 }
 
 FASTCLIP_HOST_DEVICE inline Pace<float> narrowed(const Pace<double>& p) {
   using F = float;
-  Pace<F> pace{F(p.inv_scale), F(p.clip_value), F(p.factor), F(p.roughness), {}, p.slots};
+  Pace<F> pace{F(p.inv_scale), F(p.clip_value), F(p.factor), F(p.decay), F(p.roughness), {},
+               p.slots,        p.rescales,      p.decays};
   for (int i = 0; i < kPaceNumbers; ++i) pace.own[i] = F(p.own[i]);
   return pace;
 }
@@ -57,7 +61,9 @@ FASTCLIP_ALWAYS_INLINE bool uses(int slot, const Pace<F>& pace) {
 template <class Rule, class Math, class V, class F>
 FASTCLIP_ALWAYS_INLINE void clip_and_advance(Element<V>& x, const Pace<F>& pace) {
   // Two products, because a large loss scale times a small factor leaves float32's range.
-  x.grad = Math::clamp(x.grad * pace.inv_scale, pace.clip_value) * pace.factor;
+  if (pace.rescales) x.grad = Math::clamp(x.grad * pace.inv_scale, pace.clip_value);
+  x.grad = x.grad * pace.factor;
+  if (pace.decays) x.grad = x.grad + x.weight * pace.decay;
   Rule::template advance<Math>(x, pace);
 }
 

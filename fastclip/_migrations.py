@@ -142,7 +142,7 @@ def optimizer(state: dict[str, Any], key: str) -> dict[str, Any]:
     """A pickled optimizer's attributes. In format 1 its `defaults` lacked the options."""
     own = state[key]
     if own["format_version"] == 1:
-        added = {"process_group": None, "master_weights": own["master_weights"]}
+        added = {"process_group": None, "master_weights": own["master_weights"], "state_bits": None}
         added |= {
             name[1:]: state[name] for name in ("_damping", "_memory", "_decay") if name in state
         }

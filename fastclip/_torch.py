@@ -194,13 +194,17 @@ def _survey_fsdp1(managed: list[Tensor]) -> None:
                 _is_fsdp1_shard[each] = is_shard
 
 
+def is_fsdp1_parameter(parameter: Tensor) -> bool:
+    return hasattr(parameter, "_fsdp_flattened")
+
+
 def has_fsdp1_shards(parameters: Sequence[Any]) -> bool:
     """Whether FSDP1 has left this rank only a part of some of these."""
     if torch.compiler.is_dynamo_compiling() or "torch.distributed.fsdp" not in sys.modules:
         return False
     if not is_distributed() or not any(map(hasattr, parameters, repeat("_fsdp_flattened"))):
         return False
-    managed = [each for each in parameters if hasattr(each, "_fsdp_flattened")]
+    managed = [each for each in parameters if is_fsdp1_parameter(each)]
     if not all(each in _is_fsdp1_shard for each in managed):
         _survey_fsdp1(managed)
     shards = [each for each in managed if _is_fsdp1_shard[each] is not False]

@@ -32,9 +32,14 @@ def stream_of(steps: tl.tensor, place: tl.tensor, first_pair: tl.tensor) -> tl.t
 
 @triton.jit
 def noise_of(stream: tl.tensor, at: tl.tensor, COUNT: tl.constexpr) -> tl.tensor:
-    """16 random bits for each of ``COUNT`` elements from an even ``at``."""
-    bits = mixed(stream + (at >> 1).to(tl.uint32) + tl.arange(0, COUNT // 2).to(tl.uint32))
-    return tl.interleave(bits & 0xFFFF, bits >> 16)
+    """16 random bits for each element of a tile that starts at an even ``at``."""
+    first = stream + (at >> 1).to(tl.uint32)
+    if COUNT > 0:
+        bits = mixed(first + tl.arange(0, COUNT // 2).to(tl.uint32))
+        return tl.interleave(bits & 0xFFFF, bits >> 16)
+    else:  # A thread's elements are not neighbours.
+        index = in_blocks(tl.arange(0, -COUNT)).to(tl.uint32)
+        return mixed(first + (index >> 1)) >> ((index & 1) << 4) & 0xFFFF
 
 
 @triton.jit
@@ -119,4 +124,4 @@ def encoded(
     else:
         code = tl.where(top - size < tl.minimum(top, DEEPEST + 1), code, 0)
         code = tl.where(value > 0x7FFF, -code, code)
-    return tl.reshape(code.to(tl.uint8), bits.shape), scales.to(tl.uint8)
+    return tl.reshape(code.to(tl.uint8), bits.shape), scales

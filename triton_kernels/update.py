@@ -48,7 +48,6 @@ from .table import (
     THREADS,
     UNSCALES,
     aligned_at,
-    edge,
     own_chunks,
     parameters_of,
     read_entry,
@@ -63,6 +62,9 @@ FIRST_PAIR = tl.constexpr(5)
 OWN = tl.constexpr(6)
 GROUP_WORDS = tl.constexpr(11)
 
+# What the compiler hoists out of a loop would not fit the registers.
+looping = (lambda test, **_: test) if triton.knobs.runtime.interpret else tl.condition
+
 
 @triton.constexpr_function
 def slot_dtype(kind: int) -> int:
@@ -71,29 +73,37 @@ def slot_dtype(kind: int) -> int:
 
 @triton.jit
 def tile(
-    address: tl.tensor, span: tl.tuple, DTYPE: tl.constexpr, WHOLE: tl.constexpr
+    address: tl.tensor, span: tl.tuple, DTYPE: tl.constexpr, COUNT: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
-    """Pointers to ``WHOLE`` aligned elements, or if that is 0 to an edge, and which of them exist.
-    None does in a tensor that is not in use."""
+    """Pointers to ``COUNT`` aligned elements, or if that is negative to an edge of so many, and
+    which of them exist. None does in a tensor that is not in use."""
     at, end = span
-    if WHOLE > 0:
+    if COUNT > 0:
         # Triton 3.9's interpreter spoils a mask that is broadcast after the comparison.
-        exist = address + tl.zeros((WHOLE,), tl.int64) != 0
-        return aligned_at(address, at, DTYPE) + tl.arange(0, WHOLE), exist
+        exist = address + tl.zeros((COUNT,), tl.int64) != 0
+        return aligned_at(address, at, DTYPE) + tl.arange(0, COUNT), exist
     else:
-        return edge(address, at, tl.where(address != 0, end, at), DTYPE)
+        # Triton gives loads of one shape one layout, and an edge needs another than a whole.
+        index = tl.arange(0, -COUNT // BLOCK)[:, None] * BLOCK + tl.arange(0, BLOCK)[None, :]
+        count = tl.where(address != 0, tl.minimum(end - at, -COUNT), 0).to(tl.int32)
+        return pointer(address + at * item_size(DTYPE), DTYPE) + index, index < count
 
 
 @triton.jit
 def scales_of(
-    tensors: tl.tuple, span: tl.tuple, COUNT: tl.constexpr, SLOT: tl.constexpr, SLOTS: tl.constexpr
+    address: tl.tensor, span: tl.tuple, COUNT: tl.constexpr, SLOTS: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
-    """The same for one slot's scales."""
+    """The same for each block's first scale."""
     at, end = span
-    count = tl.where(tensors[3 + SLOT] != 0, tl.minimum(end - at, COUNT), 0).to(tl.int32)
     blocks = tl.arange(0, COUNT // BLOCK)
-    first = pointer(tensors[6] + at // BLOCK * SLOTS + SLOT, BYTE)
-    return first + blocks * SLOTS, blocks * BLOCK < count
+    first = pointer(address + at // BLOCK * SLOTS, BYTE)
+    return first + blocks * SLOTS, blocks * BLOCK < tl.minimum(end - at, COUNT).to(tl.int32)
+
+
+@triton.jit
+def addresses_of(grad: tl.tensor, weight: tl.tensor, own: tl.tensor) -> tl.tuple:
+    """With the master copy or the remainder, three slots, and the parameter's words."""
+    return grad, weight, tl.load(own), tl.load(own + 1), tl.load(own + 2), tl.load(own + 3), own
 
 
 @triton.jit
@@ -104,20 +114,21 @@ def step(
     KIND: tl.constexpr,
     RULE: tl.constexpr,
     SQUARES: tl.constexpr,
-    WHOLE: tl.constexpr,
+    COUNT: tl.constexpr,
 ) -> None:
     FORM: tl.constexpr = KIND // 16
     GRAD: tl.constexpr = KIND // 4 % 4
     WEIGHT: tl.constexpr = KIND % 4
     SLOT: tl.constexpr = slot_dtype(KIND)
-    COUNT: tl.constexpr = WHOLE if WHOLE > 0 else EDGE
     HAS_REMAINDER: tl.constexpr = FORM >= REMAINDER and WEIGHT != FLOAT32
     inv_scale, limit, factor, numbers, used, stream = pace
+    if FORM == CODED:  # It has no registers to keep these in.
+        tensors = addresses_of(tensors[0], tensors[1], tensors[6])
 
     # Every load comes before the first store, so that they are in flight together.
-    grads, inside = tile(tensors[0], span, GRAD, WHOLE)
-    weights, inside = tile(tensors[1], span, BFLOAT16 if HAS_REMAINDER else WEIGHT, WHOLE)
-    extras, _ = tile(tensors[2], span, FLOAT32 if FORM == MASTER else BYTE, WHOLE)
+    grads, inside = tile(tensors[0], span, GRAD, COUNT)
+    weights, inside = tile(tensors[1], span, BFLOAT16 if HAS_REMAINDER else WEIGHT, COUNT)
+    extras, _ = tile(tensors[2], span, FLOAT32 if FORM == MASTER else BYTE, COUNT)
     grad, weight = widen(tl.load(grads, inside), GRAD), tl.load(weights, inside)
     if HAS_REMAINDER:
         weight = joined(weight, tl.load(extras, inside), WEIGHT == FLOAT16)
@@ -128,10 +139,10 @@ def step(
         weight = tl.where(rounded(master, WEIGHT) == weight, master, weight)
     slots = ()  # type: tl.tuple
     for k in tl.static_range(len(SQUARES)):
-        values, exist = tile(tensors[3 + k], span, SLOT, WHOLE)
+        values, exist = tile(tensors[3 + k], span, SLOT, COUNT)
         if FORM == CODED:
-            scales, have = scales_of(tensors, span, COUNT, k, len(SQUARES))
-            slots += (decoded(tl.load(values, exist, 0), tl.load(scales, have, 0), SQUARES[k]),)
+            first, have = scales_of(tl.load(tensors[6] + SCALES), span, grad.numel, len(SQUARES))
+            slots += (decoded(tl.load(values, exist, 0), tl.load(first + k, have, 0), SQUARES[k]),)
         else:
             slots += (widen(tl.load(values, exist, 0), SLOT),)
 
@@ -141,7 +152,7 @@ def step(
     weight, slots = rules.advance((grad, weight, slots, numbers, used, roughness), RULE)
 
     if FORM >= REMAINDER:
-        noise = tl.reshape(noise_of(stream, span[0], COUNT), grad.shape)
+        noise, words = noise_of(stream, span[0], COUNT), tl.zeros((grad.numel // BLOCK,), tl.int32)
     if HAS_REMAINDER:
         bits, remainder = parted(weight, noise, WEIGHT == FLOAT16)
         tl.store(weights, bits, inside)
@@ -151,26 +162,30 @@ def step(
     if FORM == MASTER:
         tl.store(extras, weight, inside)
     for k in tl.static_range(len(SQUARES)):
-        values, exist = tile(tensors[3 + k], span, SLOT, WHOLE)
+        values, exist = tile(tensors[3 + k], span, SLOT, COUNT)
         if FORM == CODED:
             bits = tl.where(inside, rounded_at_random(slots[k], noise), 0)
             codes, exponents = encoded(bits, noise, SQUARES[k])
-            scales, have = scales_of(tensors, span, COUNT, k, len(SQUARES))
             tl.store(values, codes, exist)
-            tl.debug_barrier()  # Every thread has read its block's scale.
-            tl.store(scales, exponents, have)
+            words |= exponents << 8 * k
         elif FORM == REMAINDER:
             tl.store(values, rounded_at_random(slots[k], noise).to(tl.uint16), exist)
         else:
             tl.store(values, narrow(slots[k], SLOT), exist)
+    if FORM == CODED:  # In one store, since each passes through shared memory.
+        first, have = scales_of(tl.load(tensors[6] + SCALES), span, grad.numel, len(SQUARES))
+        which = tl.arange(0, 4)[None, :]
+        exponents = (words[:, None] >> 8 * which).to(tl.uint8)
+        tl.debug_barrier()  # Every thread has read its block's scales.
+        tl.store(first[:, None] + which, exponents, have[:, None] & ((used >> which) & 1 != 0))
 
 
 @triton.jit
 def unscale(
-    grad: tl.tensor, span: tl.tuple, inv_scale: tl.tensor, GRAD: tl.constexpr, WHOLE: tl.constexpr
+    grad: tl.tensor, span: tl.tuple, inv_scale: tl.tensor, GRAD: tl.constexpr, COUNT: tl.constexpr
 ) -> None:
     tl.debug_barrier()  # Every thread has read its gradients, which are still in cache.
-    grads, inside = tile(grad, span, GRAD, WHOLE)
+    grads, inside = tile(grad, span, GRAD, COUNT)
     tl.store(grads, narrow(widen(tl.load(grads, inside), GRAD) * inv_scale, GRAD), inside)
 
 
@@ -188,6 +203,7 @@ def update_chunks(
     # A thread takes 16 bytes of each slot, or of the weight where a slot has fewer.
     BYTES: tl.constexpr = item_size(slot_dtype(KIND)) if KIND // 16 <= MASTER else 2
     WHOLE: tl.constexpr = THREADS * 16 // BYTES
+    PART: tl.constexpr = EDGE if KIND // 16 <= MASTER else EDGE // 2
     WORKING: tl.constexpr = working_type(KIND % 4)
     inv_scale, limit, factor, numbers, used, stream = wide_pace
     numbers = [each.to(WORKING) for each in numbers]
@@ -196,18 +212,18 @@ def update_chunks(
     aligned = (
         tensors[0] | tensors[1] | tensors[2] | tensors[3] | tensors[4] | tensors[5]
     ) & 15 == 0
-    while aligned & (at + WHOLE <= end):
+    while looping(aligned & (at + WHOLE <= end), disable_licm=True):
         if steps:
             step(tensors, (at, end), pace, KIND, RULE, SQUARES, WHOLE)
         if unscales:
             unscale(tensors[0], (at, end), inv_scale, KIND // 4 % 4, WHOLE)
         at += WHOLE
-    while at < end:
+    while looping(at < end, disable_licm=True):
         if steps:
-            step(tensors, (at, end), pace, KIND, RULE, SQUARES, 0)
+            step(tensors, (at, end), pace, KIND, RULE, SQUARES, -PART)
         if unscales:
-            unscale(tensors[0], (at, end), inv_scale, KIND // 4 % 4, 0)
-        at += EDGE
+            unscale(tensors[0], (at, end), inv_scale, KIND // 4 % 4, -PART)
+        at += PART
 
 
 @triton.jit
@@ -241,12 +257,17 @@ def update_kernel(
         unscales = (tl.load(own + UNSCALES) != 0) & (inv_scale != 1.0)
         span = first * CHUNK, tl.minimum(last * CHUNK, numel)
         pace = pace_of(table, entry, (inv_scale, limit, factor), RULE)
-        tensors = (
-            grad, weight, tl.load(own), tl.load(own + 1), tl.load(own + 2), tl.load(own + 3),
-            tl.load(own + SCALES),
-        )  # fmt: skip
         for i in tl.static_range(len(KINDS)):
             if (kind == KINDS[i]) & (steps | unscales):
-                update_chunks(tensors, span, pace, steps, unscales, KINDS[i], RULE, SQUARES)
+                update_chunks(
+                    addresses_of(grad, weight, own),
+                    span,
+                    pace,
+                    steps,
+                    unscales,
+                    KINDS[i],
+                    RULE,
+                    SQUARES,
+                )
         chunk += last - first
         entry += 1

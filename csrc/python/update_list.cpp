@@ -50,12 +50,21 @@ struct Declaration {
 
 // Python's Storage, in fastclip/_rules/storage.py.
 struct Storage {
-  bool master_weights;
+  static constexpr int64_t kCodedFrom = 4096;
 
-  static Storage of(py::handle tuple) { return {field(tuple, 0).ptr() == Py_True}; }
+  bool master_weights, codes, as_torch;
 
-  Form form_of(const Run& weight, const Options&) const {
-    return master_weights && item_size(weight.dtype) == 2 ? Form::master : Form::plain;
+  static Storage of(py::handle tuple) {
+    return {field(tuple, 0).ptr() == Py_True, !field(tuple, 1).is_none(),
+            field(tuple, 2).ptr() == Py_True};
+  }
+
+  // A piece after the first may be short.
+  Form form_of(const Run& weight, const Options& options, int64_t offset) const {
+    if (as_torch || weight.dtype == DType::float64) return Form::plain;
+    if (codes && options.slots && (weight.numel >= kCodedFrom || offset)) return Form::coded;
+    if (weight.dtype == DType::float32) return Form::plain;
+    return master_weights ? Form::master : Form::remainder;
   }
 };
 
@@ -102,7 +111,7 @@ class Builder {
     const auto w = inspector_.run_of(row.weight), g = inspector_.run_of(row.grad);
     if (!w || !g || !alike(w->view, g->view)) return nullptr;
     if ((!row.group.is(group_) || row.offset != offset_) && !read(row)) return nullptr;
-    const Form form = storage_.form_of(*w, options_);
+    const Form form = storage_.form_of(*w, options_, row.offset);
     if (g->dtype != w->dtype && (form == Form::plain || g->dtype != DType::float32)) return nullptr;
 
     TensorList& list = list_on(w->view.device, lists, room_);
@@ -142,6 +151,7 @@ class Builder {
     constexpr DLDataType kFloat{kDLFloat, 32, 1}, kSigned{kDLInt, 8, 1}, kUnsigned{kDLUInt, 8, 1};
     constexpr int64_t kLikeTheWeight = -1;
     bool fits = true;
+    int found = 0;
     const auto data = [&](py::handle value, DLDataType dtype, int64_t numel) -> void* {
       const auto view = fits ? Inspector::exported(value) : std::nullopt;
       fits = view && view->dtype.code == dtype.code && view->dtype.bits == dtype.bits &&
@@ -150,7 +160,7 @@ class Builder {
                                       : view->ndim < 2 && dense_numel(*view) == numel) &&
              is_usable(view->data, numel == kLikeTheWeight ? weight.numel : numel, dtype.bits / 8);
       if (!fits) return nullptr;
-      list.kept.push_back(owned(value));
+      list.kept.push_back(owned(value)), ++found;
       return view->data;
     };
 
@@ -175,6 +185,12 @@ class Builder {
     const py::handle steps = item(state, keys().step);
     if (rule_.needs_step || random || !steps.is_none()) {
       own.steps = static_cast<float*>(data(steps, kFloat, 1));
+    }
+    // After model.float(), what the 16-bit weight needed must go.
+    const bool has_more = PyDict_Check(state.ptr()) && PyDict_GET_SIZE(state.ptr()) > found;
+    if (has_more && item_size(own.dtype) > 2) {
+      fits &=
+          item(state, keys().master_weight).is_none() && item(state, keys().remainder).is_none();
     }
     return fits;
   }

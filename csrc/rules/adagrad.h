@@ -8,19 +8,20 @@ struct Adagrad {
   static constexpr const char* kName = "adagrad";
   enum Option { kLrDecay, kEpsilon };
   enum Slot { kSum, kSlots };
-  enum Number { kDecay, kEps, kRate };
+  enum Number { kEps, kRate };
   static constexpr int kAlways = 1 << kSum, kSquares = 1 << kSum;
 
-  static FASTCLIP_HOST_DEVICE void pace(double* p, const Options& options, double lr,
+  static FASTCLIP_HOST_DEVICE void pace(Pace<double>& pace, const Options& options, double lr,
                                         double steps) {
-    p[kDecay] = options.weight_decay, p[kEps] = options.own[kEpsilon];
+    double* p = pace.own;
+    p[kEps] = options.own[kEpsilon];
     p[kRate] = lr / (1 + steps * options.own[kLrDecay]);
   }
 
   template <class Math, class V, class F>
   static FASTCLIP_ALWAYS_INLINE void advance(Element<V>& x, const Pace<F>& pace) {
     const F* p = pace.own;
-    const V grad = decayed(x, p[kDecay]);
+    const V grad = x.grad;
     const V sum = x.slots[kSum] = x.slots[kSum] + grad * grad;
     x.weight = x.weight - grad / (Math::sqrt(sum) + p[kEps]) * p[kRate];
   }

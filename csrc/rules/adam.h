@@ -8,14 +8,15 @@ struct Adam {
   static constexpr const char* kName = "adam";
   enum Option { kBeta1, kBeta2, kEpsilon, kAmsgrad, kDecoupled };
   enum Slot { kMean, kSquare, kLargest, kSlots };
-  enum Number { kDecay, kShrink, kKeep1, kTake1, kKeep2, kTake2, kRate, kInvRootBias, kEps };
+  enum Number { kShrink, kKeep1, kTake1, kKeep2, kTake2, kRate, kInvRootBias, kEps };
   static constexpr int kAlways = 1 << kMean | 1 << kSquare, kSquares = 1 << kSquare | 1 << kLargest;
 
-  static FASTCLIP_HOST_DEVICE void pace(double* p, const Options& options, double lr,
+  static FASTCLIP_HOST_DEVICE void pace(Pace<double>& pace, const Options& options, double lr,
                                         double steps) {
+    double* p = pace.own;
     const double beta1 = options.own[kBeta1], beta2 = options.own[kBeta2];
     const bool decoupled = options.own[kDecoupled] != 0;
-    p[kDecay] = decoupled ? 0 : options.weight_decay;
+    if (decoupled) pace.decay = 0;
     p[kShrink] = decoupled ? 1 - lr * options.weight_decay : 1;
     p[kKeep1] = beta1, p[kTake1] = 1 - beta1, p[kKeep2] = beta2, p[kTake2] = 1 - beta2;
     p[kRate] = lr / (1 - power(beta1, steps + 1));
@@ -26,7 +27,7 @@ struct Adam {
   template <class Math, class V, class F>
   static FASTCLIP_ALWAYS_INLINE void advance(Element<V>& x, const Pace<F>& pace) {
     const F* p = pace.own;
-    const V grad = decayed(x, p[kDecay]);
+    const V grad = x.grad;
     const V mean = x.slots[kMean] = x.slots[kMean] * p[kKeep1] + grad * p[kTake1];
     V square = x.slots[kSquare] = x.slots[kSquare] * p[kKeep2] + grad * p[kTake2] * grad;
     if (pace.slots >> kLargest & 1) square = Math::max(x.slots[kLargest], square);

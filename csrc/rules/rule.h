@@ -3,17 +3,17 @@
 // A rule is a struct whose options and slots are in the order that fastclip/_rules/ declares:
 //   kName, kSlots
 //   kAlways, kSquares   a bit for each slot that every group uses, and that is never negative
-//   pace                fills Pace::own, once for each tensor and step, in float64
+//   pace                fills Pace::own and may change Pace::decay, once a tensor and step
 //   advance             the new weight and slots of one element, or of a vector of elements
-// `advance` never sees how its numbers are stored. Its `Math` has clamp(x, limit), max(a, b) and
-// sqrt(x) for V, which all keep NaN.
+// The gradient comes clipped and with its weight decay. `advance` never sees how its numbers are
+// stored. Its `Math` has clamp(x, limit), max(a, b) and sqrt(x) for V, which all keep NaN.
 #pragma once
 
 #include "verdict.h"
 
 namespace fastclip {
 
-constexpr int kMaxSlots = 3, kMaxOwnOptions = 5, kPaceNumbers = 9;
+constexpr int kMaxSlots = 3, kMaxOwnOptions = 5, kPaceNumbers = 8;
 
 // A parameter group's options.
 struct Options {
@@ -29,9 +29,11 @@ struct Options {
 template <class F>
 struct Pace {
   F inv_scale, clip_value, factor;
+  F decay;      // The share of the weight that is added to the gradient.
   F roughness;  // A difference of slots below this share of them is only their rounding.
   F own[kPaceNumbers];
-  uint32_t slots;
+  uint8_t slots;
+  bool rescales, decays;  // Whether the first two change anything, and `decay`.
 };
 
 // The values of slots that are not in use are zero, and are not stored.
@@ -39,11 +41,6 @@ template <class V>
 struct Element {
   V grad, weight, slots[kMaxSlots];
 };
-
-template <class V, class F>
-FASTCLIP_ALWAYS_INLINE V decayed(const Element<V>& x, F decay) {
-  return decay != 0 ? x.grad + x.weight * decay : x.grad;
-}
 
 // By squaring, since libraries' pow differ in the last bits and a GPU's is long.
 FASTCLIP_HOST_DEVICE inline double power(double base, double exponent) {

@@ -29,10 +29,12 @@ def _bits(form: int, *codes: int) -> int:
 # In place, and copies between float32 and 16 bits.
 EVERY_CLIP = Kinds.of(_bits(0, 0, 5, 10, 15, 2, 6, 8, 9))
 _WIDE, _HALVES = _bits(0, 10, 15), (0, 5, 8, 9)
-# What one storage makes of all dtypes: as torch, and with master weights.
+# What one storage makes of all dtypes: as torch, with master weights, by default, and in 8 bits.
 STORAGES = (
     _WIDE | _bits(0, 0, 5),
     _WIDE | _bits(MASTER, *_HALVES),
+    _WIDE | _bits(REMAINDER, *_HALVES),
+    _WIDE | _bits(REMAINDER, *_HALVES) | _bits(CODED, 10, *_HALVES),
 )
 
 

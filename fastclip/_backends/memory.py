@@ -92,3 +92,9 @@ def densified(tensor: Tensor) -> Tensor:
     tensor = tensor.coalesce()
     values = tensor.values()
     return values.new_zeros(tensor.shape).index_put_(tuple(tensor.indices()), values)
+
+
+def in_memory_order(tensor: Tensor, model: Tensor | None = None) -> Tensor:
+    """A view with the dimensions in the order of ``model``'s strides, or else of its own."""
+    strides = (tensor if model is None else model).stride()
+    return tensor.permute(sorted(range(tensor.dim()), key=strides.__getitem__, reverse=True))

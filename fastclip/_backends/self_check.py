@@ -25,13 +25,15 @@ from fastclip._backends.ranks import join_in_torch
 from fastclip._backends.triton import TritonBatch
 from fastclip._native import C
 from fastclip._policy.thresholds import History, Percentile, ZScore
-from fastclip._rules import ALL_RULES, MASTER, Method, Rule, Storage
+from fastclip._rules import ALL_RULES, MASTER, SCALES, Form, Method, Rule, Storage, compact
 
 Kernels = Callable[[C.TensorList], Batch]
 Results = Iterator[tuple[str, Tensor]]
 
 # Two tensors of several blocks' work with ragged ends, the second off its alignment.
 _LONG = [4099, 8210]
+# The same, but too short for 8-bit slots.
+_UNCODED = [2051, 4090]
 # More tensors than CUDA's small tables hold: its large ones have kernels of their own.
 _MANY = 130
 
@@ -61,9 +63,12 @@ class _Sample:
     def __init__(self, kernels: Kernels, device: torch.device, kinds: Kinds, many: bool) -> None:
         self.device = device
         self.buffers: dict[str, Tensor] = {}
+        uncoded = [code for code in kinds.codes if code < codes.CODED]
         sizes = dict.fromkeys(kinds.codes, _LONG)
-        if many:
-            sizes[kinds.codes[-1]] = _LONG + [1] * _MANY
+        if len(uncoded) < len(sizes):
+            sizes |= dict.fromkeys(uncoded, _UNCODED)
+        if many and uncoded:
+            sizes[uncoded[-1]] = sizes[uncoded[-1]] + [1] * _MANY
         rule = kinds.rule
         tensors = self._clips(sizes) if rule is None else self._steps(sizes, ALL_RULES[rule])
         self.batch = kernels(tensors)
@@ -74,9 +79,9 @@ class _Sample:
         # A fixed pattern leaves the random state alone.
         pattern = torch.arange(sum(sizes), device="cpu") % (61 - len(name)) + 20
         source, other = (str(DTYPES[each % 4]).removeprefix("torch.") for each in (code // 4, code))
-        master = ", with master weights" if code >= codes.MASTER else ""
+        form = f", {Form(code // codes.MASTER).name.lower()}" if code >= codes.MASTER else ""
         buffer = pattern.to(dtype).to(self.device)
-        self.buffers[f"{name} ({source} to {other}{master})"] = buffer
+        self.buffers[f"{name} ({source} to {other}{form})"] = buffer
         return list(buffer.split(sizes))
 
     def _clips(self, sizes: dict[int, list[int]]) -> C.TensorList:
@@ -90,15 +95,24 @@ class _Sample:
         return tensors
 
     def _steps(self, sizes: dict[int, list[int]], rule: Rule) -> C.TensorList:
-        method = Method(rule, Storage(master_weights=max(sizes) >= codes.MASTER))
+        forms = {Form(code // codes.MASTER) for code in sizes}
+        bits = 8 if Form.CODED in forms else None
+        method = Method(rule, Storage(Form.MASTER in forms, bits, as_torch=forms == {Form.PLAIN}))
         parameters, states = [], {}
         for code, each in sizes.items():
             weights = self._views("weights", code, DTYPES[code % 4], each)
             grads = self._views("gradients", code, DTYPES[code // 4 % 4], each)
-            keys, dtype = rule.moments(_OPTIONS), weights[0].dtype
-            if method.has_master(weights[0]):
-                keys, dtype = [*keys, MASTER], torch.float32
-            state = {key: self._views(key, code, dtype, each) for key in keys}
+            form, extra = Form(code // codes.MASTER), method.storage.extra(weights[0])
+            wide = (weights[0].dtype, torch.float32, torch.bfloat16, None)[form]
+            dtypes = {s.key: wide or compact.code_dtype(squares=s.squares) for s in rule.slots}
+            if extra is not None:
+                dtypes[extra] = torch.float32 if extra == MASTER else torch.int8
+            state = {key: self._views(key, code, dtypes[key], each) for key in dtypes}
+            if form == Form.CODED:
+                counts = [-(-size // compact.BLOCK) * len(rule.slots) for size in each]
+                state[SCALES] = [
+                    x.fill_(133) for x in self._views(SCALES, code, torch.uint8, counts)
+                ]
             for master, weight in zip(state.get(MASTER, ()), weights[:1], strict=False):
                 master.copy_(weight).add_(2**-8)  # Unlike the others, it rounds to its weight.
             state["step"] = self._views("step", code, torch.float32, [1] * len(each))
@@ -156,9 +170,13 @@ def _compare(what: str, got: Tensor, want: Tensor) -> None:
         raise AssertionError(
             f"wrong {what}: {got.dtype} {got.shape}, not {want.dtype} {want.shape}"
         )
+    is_code = want.dtype in (torch.int8, torch.uint8)
     tolerance = max(2e-6, 2 * torch.finfo(want.dtype).eps) if want.is_floating_point() else 0
     got, want = got.cpu().double().flatten(), want.double().flatten()
-    wrong = (~((got - want).abs() <= tolerance * want.abs())).nonzero()
+    close = (got - want).abs() <= tolerance * want.abs()
+    if is_code:  # Its rounding may go the other way, and a remainder's may carry.
+        close = (got - want + 1) % 256 <= 2
+    wrong = (~close).nonzero()
     if len(wrong):
         at = int(wrong[0])
         raise AssertionError(

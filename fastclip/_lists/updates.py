@@ -85,6 +85,12 @@ class Updates:
             row.weight for row, own in zip(rows, self.rows, strict=True) if own is not row
         ]
         self.batches, self.rest = _batches(self.rows, method)
+        copied = [row.weight for row in self.rows if method.has_master(row.weight)]
+        if (self.rest or len(self.batches) > 1) and overlapping(copied):
+            raise ValueError(
+                "two 16-bit parameters share memory, so each one's master weight would miss the "
+                "other's updates. Tie them as one Parameter, or leave out master_weights=True."
+            )
 
     @torch.no_grad()
     def __call__(self, request: Request) -> None:
@@ -98,6 +104,8 @@ class Updates:
             batches, rest = _batches(rows, self.method)
             for batch in batches:
                 batch.transform(request)
-            update_in_torch([rows[i] for i in rest], self.method, request)
-        update_in_torch(others, self.method, request)
+            if rest:
+                update_in_torch([rows[i] for i in rest], self.method, request)
+        if others:
+            update_in_torch(others, self.method, request)
         torch.autograd.graph.increment_version(self.sharded)

@@ -8,7 +8,7 @@ from fastclip._rules.method import Method, Row
 from fastclip._rules.rmsprop import RMSPROP
 from fastclip._rules.rule import Rule, Slot
 from fastclip._rules.sgd import SGD
-from fastclip._rules.storage import MASTER, TORCH_STORAGE, Storage
+from fastclip._rules.storage import MASTER, REMAINDER, SCALES, TORCH_STORAGE, Form, Storage
 
 ALL_RULES = (SGD, ADAM, RMSPROP, ADAGRAD)
 """In the order of csrc/rules/all.h."""
@@ -17,8 +17,11 @@ RULES: dict[type, Rule] = {rule.torch_class: rule for rule in ALL_RULES} | {torc
 __all__ = [
     "ALL_RULES",
     "MASTER",
+    "REMAINDER",
     "RULES",
+    "SCALES",
     "TORCH_STORAGE",
+    "Form",
     "Method",
     "Row",
     "Rule",

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from fastclip._rules.rule import Rule
-from fastclip._rules.storage import MASTER, Storage
+from fastclip._rules.storage import CODED_FROM, MASTER, Form, Storage
 
 
 class Row(NamedTuple):
@@ -27,11 +27,18 @@ class Method(NamedTuple):
     storage: Storage
 
     def has_master(self, weight: Tensor) -> bool:
-        return self.storage.has_master(weight)
+        return self.storage.extra(weight) == MASTER
+
+    def form_of(self, row: Row) -> Form:
+        """The binding decides the same way. A piece after the first may be short."""
+        is_long = row.weight.numel() >= CODED_FROM or row.offset > 0
+        may_code = is_long and bool(self.rule.moments(row.group)) and not self.stays_sparse(row)
+        return self.storage.form_of(row.weight, may_code=may_code)
 
     def shaped(self, row: Row) -> list[str]:
         """The keys of all the state that has the weight's shape."""
-        return self.rule.moments(row.group) + [MASTER] * self.has_master(row.weight)
+        extra = self.storage.extra(row.weight)
+        return self.rule.moments(row.group) + ([] if extra is None else [extra])
 
     def stays_sparse(self, row: Row) -> bool:
         """Whether only the rows that have had a gradient move."""

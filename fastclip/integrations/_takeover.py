@@ -10,6 +10,7 @@ from fastclip._arguments import as_count
 from fastclip._policy.options import HasPolicy
 from fastclip._policy.policy import DEFAULTS, Limit, Policy
 from fastclip._policy.result import ClipResult
+from fastclip._rules import Storage
 from fastclip.integrations._run import Run, is_set
 
 _FORMAT_VERSION = 2
@@ -44,10 +45,12 @@ class Takeover(HasPolicy):
         max_skips: int | None = None,
         depth: int | None = None,
         master_weights: bool = False,
+        state_bits: int | None = None,
     ) -> None:
         given = max_norm, norm_type, clip_value, skip_above, max_skips
         self._policy = Policy(dict(zip(DEFAULTS, given, strict=True)))
-        self._storage = {"master_weights": master_weights}
+        Storage.checked(master_weights, state_bits)
+        self._storage = {"master_weights": master_weights, "state_bits": state_bits}
         self.depth, self.last_clip = None if depth is None else as_count(depth, "depth"), None
         self._run: Run | None = None
 

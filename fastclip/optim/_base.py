@@ -13,20 +13,20 @@ from torch.optim.optimizer import ParamsT
 
 from fastclip import _migrations, _torch
 from fastclip._native import C
-from fastclip._policy.groups import has_limit, limits_of, names_in
+from fastclip._policy.groups import has_limit, limits_of, names_in, parameters_in
 from fastclip._policy.options import HasPolicy
 from fastclip._policy.policy import DEFAULTS, Limit, Policy, needs_norm
 from fastclip._policy.result import ClipResult
 from fastclip._policy.skips import Named
 from fastclip._rules import RULES, Method, Storage
-from fastclip.optim._checkpoints import FORMAT_VERSION, KEY, add_history, loading
+from fastclip.optim._checkpoints import FORMAT_VERSION, KEY, add_history, export_state, loading
 from fastclip.optim._step import step
 from fastclip.optim._zero import serve
 
 if TYPE_CHECKING:
     from torch.distributed import ProcessGroup
 
-OPTIONS = frozenset((*DEFAULTS, "process_group", "master_weights"))
+OPTIONS = frozenset((*DEFAULTS, "process_group", "master_weights", "state_bits"))
 
 
 class ClippingOptimizer(HasPolicy, Optimizer):
@@ -45,17 +45,21 @@ class ClippingOptimizer(HasPolicy, Optimizer):
         max_skips: int | None = None,
         process_group: "ProcessGroup | None" = None,
         master_weights: bool = False,
+        state_bits: int | None = None,
         **kwargs: Any,
     ) -> None:
         given = max_norm, norm_type, clip_value, skip_above, max_skips
         policy = Policy(dict(zip(DEFAULTS, given, strict=True)), process_group, always=False)
-        self._adopt(policy, Storage(master_weights=bool(master_weights)))
+        self._adopt(policy, Storage.checked(master_weights, state_bits))
         # It leaves no mark on the share of the parameters that it hands over.
         if zero := _torch.caller("torch.distributed.optim", "ZeroRedundancyOptimizer"):
             serve(zero, self, params, OPTIONS)
         super().__init__(params, *args, **kwargs)
         self.defaults.update(
-            policy.options, process_group=process_group, master_weights=self.master_weights
+            policy.options,
+            process_group=process_group,
+            master_weights=self.master_weights,
+            state_bits=state_bits,
         )
         self._check(policy.options)
         if zero and self._step_supports_amp_scaling:
@@ -82,7 +86,7 @@ class ClippingOptimizer(HasPolicy, Optimizer):
 
     def _check(self, options: dict[str, Any]) -> None:
         measures = needs_norm(options) or has_limit(self.param_groups)
-        if self.defaults["differentiable"] and (measures or self.master_weights):
+        if self.defaults["differentiable"] and (measures or self._method.storage != Storage()):
             raise ValueError("differentiable=True goes with none of fastclip's options")
         if measures:
             self._policy.check(self.param_groups)
@@ -98,6 +102,10 @@ class ClippingOptimizer(HasPolicy, Optimizer):
         return self._method.storage.master_weights
 
     @property
+    def state_bits(self) -> int | None:
+        return self._method.storage.state_bits
+
+    @property
     def last_clip(self) -> ClipResult | None:
         """What the last step found. None before it, or if nothing is measured."""
         return self._policy.last_clip()
@@ -105,7 +113,10 @@ class ClippingOptimizer(HasPolicy, Optimizer):
     @property
     def _step_supports_amp_scaling(self) -> bool:
         """If so, GradScaler leaves the unscaling to us, and calls the steps that overflow too."""
-        return self._measures() or self.master_weights or bool(self.defaults.get("fused"))
+        if self._measures() or self.master_weights or self.defaults.get("fused"):
+            return True
+        # It refuses to unscale these itself.
+        return any(each.dtype is torch.float16 for each in parameters_in(self.param_groups))
 
     @_step_supports_amp_scaling.setter
     def _step_supports_amp_scaling(self, _: bool) -> None:
@@ -227,14 +238,19 @@ class ClippingOptimizer(HasPolicy, Optimizer):
                 first[KEY] = []
 
     def state_dict(self) -> dict[str, Any]:
-        """torch's, with the histories and the skip counts as one string in the first group."""
+        """torch's, with the histories and the skip counts as one string in the first group.
+
+        8-bit moments are given as the values that they stand for.
+        """
         self._reserve_key()
-        if not self._measures():
-            return super().state_dict()
+
+        def finish(_: Optimizer, saved: dict[str, Any]) -> None:
+            export_state(saved, self.param_groups, self._method)
+            if self._measures():
+                add_history(saved, self._policy)
+
         # As the first hook, so that the user's see it.
-        with self.register_state_dict_post_hook(
-            lambda _, saved: add_history(saved, self._policy), prepend=True
-        ):
+        with self.register_state_dict_post_hook(finish, prepend=True):
             return super().state_dict()
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
@@ -251,7 +267,7 @@ class ClippingOptimizer(HasPolicy, Optimizer):
         if KEY in state:  # torch's load_state_dict comes here too.
             _migrations.check_format(state[KEY], "optimizer", "policy", FORMAT_VERSION)
             state = _migrations.optimizer(dict(state), KEY)
-            storage = Storage(master_weights=state["defaults"]["master_weights"])
+            storage = Storage(state["defaults"]["master_weights"], state["defaults"]["state_bits"])
             self._adopt(state.pop(KEY)["policy"], storage)
         super().__setstate__(state)
 

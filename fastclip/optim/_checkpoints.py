@@ -8,12 +8,14 @@ from weakref import WeakSet
 
 from torch import Tensor
 from torch.optim import Optimizer
+from torch.utils.hooks import RemovableHandle
 
 from fastclip import _migrations
+from fastclip._policy.groups import Groups
 from fastclip._policy.policy import Policy, copy_together
-from fastclip._rules import MASTER, Method
+from fastclip._rules import MASTER, REMAINDER, SCALES, Method
 from fastclip.optim._damage import checked
-from fastclip.optim._state import loaded
+from fastclip.optim._state import exported, loaded
 from fastclip.optim._subclasses import is_opaque
 
 FORMAT_VERSION = 2
@@ -24,6 +26,13 @@ torch.distributed.checkpoint, and then only if the live group has the key too.""
 _FLAGS = ("foreach", "fused", "capturable", "differentiable")
 """They say how this optimizer runs, so they never come from a checkpoint."""
 _keeping: WeakSet[Optimizer] = WeakSet()
+
+
+def export_state(saved: dict[str, Any], groups: Groups, method: Method) -> None:
+    for theirs, own in zip(saved["param_groups"], groups, strict=True):
+        for key, weight in zip(theirs["params"], own["params"], strict=True):
+            if key in saved["state"]:
+                saved["state"][key] = exported(saved["state"][key], weight, method)
 
 
 def add_history(saved: dict[str, Any], policy: Policy) -> None:
@@ -89,7 +98,7 @@ def loading(optimizer: Optimizer, method: Method, policy: Policy) -> Iterator[No
         for key, weight in weights.items():
             if rest.get(key) and not is_opaque(weight, method):
                 ours[weight] = loaded(rest[key], weight, method)
-                taken = {*ours[weight], MASTER} - {"step"}
+                taken = {*ours[weight], MASTER, REMAINDER, SCALES} - {"step"}
                 rest[key] = {name: each for name, each in rest[key].items() if name not in taken}
         take_history(theirs, policy)
         for group, own in zip(theirs, groups, strict=True):
@@ -101,14 +110,18 @@ def loading(optimizer: Optimizer, method: Method, policy: Policy) -> Iterator[No
             optimizer.state[weight].update(each)
         _keep(groups, optimizer.param_groups)
 
+    # Not in a `with`, where Ctrl-C on the way in or out would leave one for the next load.
+    hooks: list[RemovableHandle] = []
     try:
         # As hooks, these run after the user's have rewritten the state, and before they see it.
-        with (
-            optimizer.register_load_state_dict_pre_hook(check),
-            optimizer.register_load_state_dict_post_hook(finish, prepend=True),
-        ):
-            yield
+        hooks.append(optimizer.register_load_state_dict_pre_hook(check))
+        hooks.append(optimizer.register_load_state_dict_post_hook(finish, prepend=True))
+        yield
+        for hook in hooks:
+            hook.remove()
     except BaseException:
+        for hook in hooks:
+            hook.remove()
         optimizer.state, optimizer.param_groups = state, groups
         policy.load(history)
         copy_together(values)

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from fastclip import _torch
 from fastclip._policy.groups import Groups, limits_of
-from fastclip._rules import MASTER, Rule
+from fastclip._rules import MASTER, REMAINDER, Rule
 from fastclip.optim._state import APPLIED
 
 _ADDED_LATER = ("maximize", "decoupled_weight_decay")
@@ -60,7 +60,7 @@ def _check_state(saved: Any, name: str, weight: Tensor, group: Any, rule: Rule) 
     if not (is_number and (getattr(count, "is_meta", False) or 0 <= float(count) < inf)):
         raise _refusal(f"the step count of {name} is {count!r}")
     squares = {slot.key: slot.squares for slot in rule.slots}
-    for key in saved.keys() & {*squares, MASTER, APPLIED}:
+    for key in saved.keys() & {*squares, MASTER, REMAINDER, APPLIED}:
         _check_tensor(saved[key], f"{key!r} of {name}", weight, squares=squares.get(key, False))
 
 

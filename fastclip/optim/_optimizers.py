@@ -25,7 +25,9 @@ _DOC = """:class:`torch.optim.{name}`, which also clips.
         max_skips: more skipped steps in a row than this raise ``RuntimeError``. Without it, the
             50th in a row warns.
         process_group: ranks that hold disjoint parameters. Pass none under DDP or FSDP2.
-        master_weights: keep float32 state and a float32 copy for each 16-bit parameter.
+        master_weights: keep float32 state and a float32 copy for each 16-bit parameter. Without
+            it, such a parameter has a remainder byte and bfloat16 moments.
+        state_bits: 8 keeps the moments of tensors with 4,096 elements or more in 8 bits.
 
     Example:
         >>> optimizer = fastclip.optim.{name}(model.parameters(), lr=1e-3, max_norm=1.0)

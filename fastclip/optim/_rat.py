@@ -62,7 +62,7 @@ class RAT(SGD):
         lr: the learning rate.
         damping: that of :func:`fastclip.rat.solve`.
         max_norm: as for :class:`SGD`. So are ``norm_type``, ``clip_value``, ``skip_above``,
-            ``max_skips``, ``process_group`` and ``master_weights``.
+            ``max_skips``, ``process_group``, ``master_weights`` and ``state_bits``.
         memory: ``"gradient"`` solves with ``previous = g``, as RAT's authors do. ``"kaczmarz"``
             solves with ``previous = -decay * g``, and adds ``decay * g`` to the gradient before
             the clip. ``None`` keeps nothing.

@@ -117,6 +117,8 @@ def _step_by_rows(
     created = [row.weight for row, _ in mends if not row.state]
     for row, new in mends:
         row.state.update(new)
+        for key in [key for key in new if new[key] is None]:
+            del row.state[key]
         state[row.weight] = row.state
 
     def update(part: list[Tensor], request: Request) -> None:

@@ -9,6 +9,7 @@ import torch
 import fastclip
 from fastclip._backends.batch import DTYPES, Report, Request
 from fastclip._backends.reference import TorchBatch
+from fastclip._rules import TORCH_STORAGE, Storage
 from tests.batches import make_batch
 from tests.oracle import parameters_for
 from tests.semantic.test_optimizers import compare, step_and_compare
@@ -197,13 +198,19 @@ EVERY_SLOT = {
     "RMSprop": {"momentum": 0.5, "centered": True, "eps": 0.5},
     "Adagrad": {"eps": 0.01},
 }
-STEPS = [(dtype, dtype, False) for dtype in DTYPES]
-STEPS += [(half, grad, True) for half in HALVES for grad in (half, torch.float32)]
+STEPS = [(dtype, dtype, TORCH_STORAGE) for dtype in DTYPES]
+STEPS += [(torch.float32, torch.float32, Storage(state_bits=8))]
+STEPS += [
+    (half, grad, storage)
+    for half in HALVES
+    for grad in (half, torch.float32)
+    for storage in (Storage(master_weights=True), Storage(), Storage(state_bits=8))
+]
 
 
 @pytest.mark.parametrize("name", EVERY_SLOT)
-@pytest.mark.parametrize(("dtype", "grad_dtype", "masters"), STEPS, ids=str)
-def test_updates_around_a_chunk_in_exact_allocations(device, dtype, grad_dtype, masters, name):
+@pytest.mark.parametrize(("dtype", "grad_dtype", "storage"), STEPS, ids=str)
+def test_updates_around_a_chunk_in_exact_allocations(device, dtype, grad_dtype, storage, name):
     """Each weight starts on a vector or one element past it, and ends where its memory does."""
     lengths = [
         0,
@@ -214,14 +221,17 @@ def test_updates_around_a_chunk_in_exact_allocations(device, dtype, grad_dtype, 
         UPDATE_CHUNK - 1,
         UPDATE_CHUNK,
         UPDATE_CHUNK + 1,
+        2 * UPDATE_CHUNK,
         2 * UPDATE_CHUNK + 8,
+        2 * UPDATE_CHUNK + 256 + 33,
     ]
     weights = [
         torch.nn.Parameter(torch.randn(offset + n).to(device, dtype)[offset:])
         for offset, n in itertools.product((0, 1), lengths)
     ]
     kind = getattr(fastclip.optim, name)
-    optimizer = kind(weights, 0.1, max_norm=inf, master_weights=masters, **EVERY_SLOT[name])
+    optimizer = kind(weights, 0.1, max_norm=inf, **EVERY_SLOT[name])
+    optimizer._adopt(optimizer._policy, storage)
     for _ in range(2):
         for weight in weights:
             weight.grad_dtype = grad_dtype

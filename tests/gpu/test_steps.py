@@ -33,10 +33,29 @@ def test_launch_count(backend, count, limit, launches):
     assert len(kernels) == launches, kernels
 
 
+@pytest.mark.parametrize("bits", [None, 8])
+def test_small_state_takes_two_launches_and_new_random_bits_at_each_replay(backend, bits):
+    eager = weights_of(400, torch.bfloat16)
+    graphed = copy.deepcopy(eager)
+    for mine, other in zip(graphed, eager, strict=True):
+        mine.grad = other.grad
+    pair = [fastclip.optim.AdamW(each, max_norm=1.0, state_bits=bits) for each in (eager, graphed)]
+    for optimizer in pair:
+        optimizer.step()
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        pair[1].step()
+    for _ in range(3):
+        with never_waiting():
+            pair[0].step()
+        graph.replay()
+    assert_same(*((each.param_groups[0]["params"], list(each.state.values())) for each in pair))
+    assert len(kernels := kernels_of(pair[0].step)) == 2, kernels
+
+
 @pytest.mark.parametrize("strided", [False, True])
 def test_no_step_waits(backend, strided):
     weights, lr = weights_of(6), torch.full((), 0.1, device=DEVICE)
-    if strided:  # This one takes the torch back end.
+    if strided:  # These are copied for the kernels.
         weights[0].grad = torch.ones(2, device=DEVICE)[::2]
         weights[2].grad = torch.ones(150, device=DEVICE)[::2]
     rule = fastclip.Percentile(90, 3, 1.0)

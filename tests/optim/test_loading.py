@@ -109,7 +109,7 @@ def test_ctrl_c_leaves_the_old_state_or_the_new():
     old, saved = snapshot(optimizer), copy.deepcopy(optimizer.state_dict())
     optimizer.load_state_dict(state)
     new = snapshot(optimizer)
-    for at in itertools.count(0, 3):
+    for at in itertools.count():
         optimizer.load_state_dict(saved)
         was_cut = interrupted(lambda: optimizer.load_state_dict(state), at)
         assert_unchanged(optimizer, new if optimizer.skipped_steps else old)

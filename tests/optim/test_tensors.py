@@ -96,12 +96,15 @@ def test_a_contiguous_checkpoint_in_a_channels_last_model(name):
 
 
 def test_bfloat16_moments_that_the_user_put_on_float32_weights():
-    mine, base = ours(), theirs()
+    """Under a Clipper, torch's optimizer keeps its layout."""
+    mine, base = theirs(), theirs()
     for optimizer, dtype in ((mine, torch.bfloat16), (base, torch.float32)):
         train(optimizer, range(2))
         for state in optimizer.state.values():
             state.update({key: state[key].bfloat16().to(dtype) for key in state if key != "step"})
-    assert_close(train(mine, [2]), train(base, [2]))
+    fill(mine, 2)
+    fastclip.Clipper(mine, 1e9).step()
+    assert_close(held(mine), train(base, [2]))
     for own, expected in zip(mine.state.values(), base.state.values(), strict=True):
         assert_close(own["exp_avg"], expected["exp_avg"].bfloat16())
 
@@ -136,12 +139,13 @@ def test_master_weights_take_12_bytes_an_element():
 
 @pytest.mark.parametrize("dtype", REALS, ids=str)
 @pytest.mark.parametrize("name", ["AdamW", "SGD"])
-def test_no_bit_depends_on_the_number_of_threads(name, dtype):
+@pytest.mark.parametrize("storage", [{"master_weights": True}, {}, {"state_bits": 8}], ids=str)
+def test_no_bit_depends_on_the_number_of_threads(name, dtype, storage):
     shapes, before, results = [(70_001,), (33,), (300, 171), (5, 7)], torch.get_num_threads(), []
     try:
         for threads in (1, 2, 3):
             torch.set_num_threads(threads)
-            optimizer = ours(name, weights(dtype, shapes), max_norm=1.0, master_weights=True)
+            optimizer = ours(name, weights(dtype, shapes), max_norm=1.0, **storage)
             results.append((train(optimizer, range(2)), optimizer.state_dict()["state"]))
     finally:
         torch.set_num_threads(before)
@@ -150,12 +154,11 @@ def test_no_bit_depends_on_the_number_of_threads(name, dtype):
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
 @pytest.mark.parametrize("name", NAMES)
-def test_the_torch_back_end_never_looks_at_a_value(name, dtype):
+@pytest.mark.parametrize("storage", [{"master_weights": True}, {"state_bits": 8}], ids=str)
+def test_the_torch_back_end_never_looks_at_a_value(name, dtype, storage):
     """On the meta device, any look raises."""
-    parameters = [nn.Parameter(each.to("meta")) for each in weights(dtype)]
-    optimizer = ours(
-        name, parameters, max_norm=fastclip.ZScore(), clip_value=1.0, master_weights=True
-    )
+    parameters = [nn.Parameter(each.to("meta")) for each in weights(dtype, [(70, 60), (5,)])]
+    optimizer = ours(name, parameters, max_norm=fastclip.ZScore(), clip_value=1.0, **storage)
     optimizer.param_groups[0]["lr"] = torch.tensor(0.1, device="meta")
     optimizer.grad_scale, optimizer.found_inf = torch.ones(2, device="meta")
     train(optimizer, range(2))
@@ -177,11 +180,14 @@ class Launches(TorchDispatchMode):
 @pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last], ids=str)
 @pytest.mark.parametrize("dtype", REALS, ids=str)
 @pytest.mark.parametrize(("name", "options"), [("AdamW", {}), ("SGD", {"dampening": 0.5})], ids=str)
-def test_the_torch_back_ends_launches_do_not_grow_with_the_list(name, options, dtype, layout):
+@pytest.mark.parametrize("masters", [False, True])
+def test_the_torch_back_ends_launches_do_not_grow_with_the_list(
+    name, options, dtype, layout, masters
+):
     def launches(count):
         parameters = [nn.Parameter(torch.ones(2, 3, 2, 2).to(dtype, memory_format=layout))]
         parameters += [copy.deepcopy(parameters[0]) for _ in range(count)]
-        optimizer = ours(name, parameters, max_norm=1.0, master_weights=True, **options)
+        optimizer = ours(name, parameters, max_norm=1.0, master_weights=masters, **options)
         train(optimizer, [0])
         optimizer.grad_scale, optimizer.found_inf = scaler_at(4.0)._scale, torch.zeros(())
         if dtype == torch.bfloat16:  # It needs no scale, and no foreach call could unscale it.

@@ -10,7 +10,7 @@ import fastclip
 from fastclip._backends.batch import Request
 from fastclip._backends.choice import kernels_for
 from fastclip._native import C
-from fastclip._rules import RULES, Method, Storage
+from fastclip._rules import RULES, TORCH_STORAGE, Method, Storage
 from tests.oracle import (
     NONFINITE,
     assert_norm,
@@ -23,8 +23,9 @@ from tests.oracle import (
 )
 
 HALVES = [torch.bfloat16, torch.float16]
-MASTER = "master_weight"
+MASTER, REMAINDER, SCALES = "master_weight", "weight_remainder", "block_scales"
 NAMES = ["Adam", "AdamW", "SGD", "RMSprop", "Adagrad"]
+STORAGES = [Storage(state_bits=8), Storage(), Storage(master_weights=True), TORCH_STORAGE]
 
 
 def random_options(rng, name):
@@ -45,11 +46,27 @@ def random_options(rng, name):
     return options | rng.choice([*momentum, {"momentum": 0.9, "nesterov": True}])
 
 
-def assert_near(actual, expected, dtype):
+def exact(optimizer, weight):
+    """The number that a weight stands for, with its master copy or its remainder."""
+    state, own = optimizer.state.get(weight, {}), weight.detach().cpu()
+    if REMAINDER not in state:
+        return wide(state.get(MASTER, weight))
+    remainder = state[REMAINDER].cpu()
+    goal = torch.where(remainder > 0, torch.full_like(own, inf).copysign(own), 0)
+    return wide(own) + (wide(own.nextafter(goal)) - wide(own)) * remainder.double().abs() / 256
+
+
+def saved(optimizer):
+    """Each parameter's state as a checkpoint has it."""
+    weights = [weight for group in optimizer.param_groups for weight in group["params"]]
+    return {weights[i]: state for i, state in optimizer.state_dict()["state"].items()}
+
+
+def assert_near(actual, expected, dtype, rounding=None, floor=0.0):
     """float32 or float64 arithmetic on numbers of order one, and one rounding to store them."""
     slack = 1e-12 if dtype == torch.float64 else 3e-6
-    rtol = slack + torch.finfo(actual.dtype).eps / 2
-    torch.testing.assert_close(wide(actual), wide(expected), rtol=rtol, atol=slack)
+    rtol = slack + (rounding or torch.finfo(actual.dtype).eps / 2)
+    torch.testing.assert_close(wide(actual), wide(expected), rtol=rtol, atol=slack + floor)
 
 
 def step_and_compare(ours, name, factor=1.0, clip_value=inf, scale=1.0):
@@ -57,38 +74,47 @@ def step_and_compare(ours, name, factor=1.0, clip_value=inf, scale=1.0):
     twins, groups = {}, []
     for group in ours.param_groups:
         for weight in group["params"]:
-            twin = twins[weight] = nn.Parameter(
-                wide(ours.state.get(weight, {}).get(MASTER, weight))
-            )
+            twin = twins[weight] = nn.Parameter(exact(ours, weight))
             if weight.grad is not None and factor is not None:
                 twin.grad = wide(weight.grad) / scale
                 twin.grad = twin.grad.clamp(-clip_value, clip_value) * factor
         options = {"params": [twins[each] for each in group["params"]], "lr": float(group["lr"])}
         groups.append(group | options | {"fused": False, "foreach": False, "capturable": False})
     theirs = getattr(torch.optim, name)(groups)
-    for weight, state in ours.state.items():
+    for weight, state in saved(ours).items():
         if state.get("step", 1) > 0:
-            theirs.state[twins[weight]] = {k: wide(v) for k, v in state.items() if k != MASTER}
+            theirs.state[twins[weight]] = {
+                k: wide(v) for k, v in state.items() if k not in (MASTER, REMAINDER)
+            }
     theirs.step()
     ours.step()
     return twins, theirs
 
 
 def compare(ours, twins, theirs, precision):
+    states = saved(ours)
     for weight, twin in twins.items():
-        state = ours.state.get(weight, {})
-        assert_near(weight, twin, precision)
+        state, rounding = states.get(weight, {}), None
+        if REMAINDER in state:
+            assert_near(exact(ours, weight), twin, precision, torch.finfo(weight.dtype).eps / 256)
+            rounding = torch.finfo(torch.bfloat16).eps  # Either way, and not to the nearest.
+        else:
+            assert_near(weight, twin, precision)
         if MASTER in state:
             assert_near(state[MASTER], twin, precision)
             assert_same(weight.detach(), state[MASTER].to(weight.dtype))
         for key, value in theirs.state[twin].items() if state else ():
-            if key != "step" or not isinstance(ours, torch.optim.SGD):
-                assert_near(state[key], value, precision)
+            if key == "step":
+                assert isinstance(ours, torch.optim.SGD) or state[key] == value
+            elif SCALES in ours.state[weight]:  # test_storage.py looks closer at the codes.
+                assert_near(state[key], value, precision, 1 / 4, float(value.abs().max()) / 2**12)
+            else:
+                assert_near(state[key], value, precision, rounding)
 
 
 @pytest.mark.parametrize("name", NAMES)
 def test_random_steps(target, name):
-    for rng, tensors in random_lists(target, 21):
+    for turn, (rng, tensors) in enumerate(random_lists(target, 21)):
         weights = [nn.Parameter(each) for each in tensors]
         # Guard cells lie around each weight, and between the elements of some.
         bases = [(each._base, each._base.clone(), each) for each in tensors]
@@ -98,20 +124,20 @@ def test_random_steps(target, name):
             for part in (weights[:split], weights[split:])
         ]
         groups[1]["lr"] = rng.choice([0.1, torch.tensor(0.125, device=target.device)])
-        measures, masters = rng.random() < 0.8, rng.random() < 0.5
+        measures, storage = rng.random() < 0.8, STORAGES[turn % len(STORAGES)]
+        masters = storage.master_weights
         for group in groups if name == "RMSprop" else ():
             group["centered"] &= masters  # From 16-bit state, torch would make NaN.
         order, max_norm = rng.choice([2.0, 2.0, 1.0, inf, 3.0]), rng.choice([0.5, 1e6])
         clip_value = rng.choice([inf, inf, 0.3]) if measures else inf
         policy = {"max_norm": max_norm, "norm_type": order, "clip_value": clip_value}
-        ours = getattr(fastclip.optim, name)(
-            groups, master_weights=masters, **(policy if measures else {})
-        )
+        ours = getattr(fastclip.optim, name)(groups, **(policy if measures else {}))
+        ours._adopt(ours._policy, storage)
         skips = 0
-        for _ in range(4):
+        for _ in range(4 if target.examples > 6 else 2):
             for weight in weights:
                 dtype = weight.dtype
-                if masters and dtype in HALVES and rng.random() < 0.3:
+                if storage != TORCH_STORAGE and dtype in HALVES and rng.random() < 0.3:
                     dtype, weight.grad_dtype = torch.float32, None
                 layout = rng.choice([torch.preserve_format] * 4 + [torch.contiguous_format])
                 grad = torch.randn_like(weight, dtype=dtype, memory_format=layout)
@@ -124,8 +150,8 @@ def test_random_steps(target, name):
             before = [grad.clone() for grad in grads]
             twins, theirs = step_and_compare(ours, name, None if skip else factor, clip_value)
             assert_same(grads, before)
-            exact = all(each.dtype == torch.float64 for each in weights)
-            compare(ours, twins, theirs, torch.float64 if exact else torch.float32)
+            is_wide = all(each.dtype == torch.float64 for each in weights)
+            compare(ours, twins, theirs, torch.float64 if is_wide else torch.float32)
             skips += skip
             assert ours.skipped_steps == skips
             if not measures:

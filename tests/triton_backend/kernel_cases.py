@@ -307,6 +307,7 @@ def test_a_step_of_every_alignment_with_empty_tensors_and_many_counts(device, ma
 
 
 @pytest.mark.slow
-def test_the_self_check_passes(device):
+@pytest.mark.parametrize(("code", "rule"), [(21, 1), (53, 2)], ids=["master", "coded"])
+def test_the_self_check_passes(device, code, rule):
     where = torch.empty(0, device=device).device
-    assert self_check.failure(TritonBatch, where, Kinds.of(1 << 21, 1)) is None
+    assert self_check.failure(TritonBatch, where, Kinds.of(1 << code, rule)) is None

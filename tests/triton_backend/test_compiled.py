@@ -99,7 +99,7 @@ def test_updates(arch):
     with recording(arch) as launches:
         steps_of([FLOAT]).transform(Request())
         steps_of([BFLOAT], master_weights=True).transform(Request())
-        steps_of([HALF, DOUBLE], torch.optim.SGD).transform(Request())
+        steps_of([HALF, DOUBLE], torch.optim.SGD, as_torch=True).transform(Request())
         steps_of([FLOAT], torch.optim.RMSprop).transform(Request())
         steps_of([FLOAT], torch.optim.Adagrad).transform(Request())
     assert names(launches) == ["reduce", "update"] * 5
@@ -108,6 +108,16 @@ def test_updates(arch):
     check(launches[5], 6, 4)
     check(launches[7], 5, 4)
     check(launches[9], 3, 2)
+
+
+@every_arch
+def test_updates_with_a_remainder_and_with_codes(arch):
+    with recording(arch) as launches:
+        steps_of([BFLOAT]).transform(Request())
+        steps_of([HALF], state_bits=8).transform(Request())
+    # The bytes go by eights, in step with the 16-bit tensors.
+    check(launches[1], 5, 4)
+    check(launches[3], 2, 1)
 
 
 @every_arch
@@ -144,7 +154,9 @@ def test_ptxas_spills_nothing(arch, tmp_path):
         batch_of([BFLOAT]).clip(2.0, inf)
         steps_of([FLOAT]).transform(Request())
         steps_of([BFLOAT], master_weights=True).transform(Request())
-        steps_of([HALF, DOUBLE], torch.optim.SGD).transform(Request())
+        steps_of([HALF, DOUBLE], torch.optim.SGD, as_torch=True).transform(Request())
+        steps_of([BFLOAT]).transform(Request())
+        steps_of([HALF], state_bits=8).transform(Request())
     for launch in launches:
         cubin = tmp_path / f"{launch.name}.cubin"
         cubin.write_bytes(launch.binary)

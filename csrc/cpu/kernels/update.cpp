@@ -85,14 +85,22 @@ FASTCLIP_INLINE Pack<uint32_t> raised(Halves x) {
 #endif
 }
 
+// The low half of each word of `low`, and the high half of `high`.
+FASTCLIP_INLINE Words blended(Words low, Words high) {
+#if FASTCLIP_VECTOR_BYTES == 32
+  return (Words)_mm256_blend_epi16((__m256i)low, (__m256i)high, 0xaa);
+#else
+  return (low & 0xffff) | (high & 0xffff0000);
+#endif
+}
+
 template <bool kInOrder>
 FASTCLIP_INLINE Halves lowered(Words a, Words b) {
+  if constexpr (!kInOrder) return (Halves)blended(a >> 16, b);
 #if FASTCLIP_VECTOR_BYTES == 32
-  if constexpr (!kInOrder) return (Halves)_mm256_blend_epi16((__m256i)(a >> 16), (__m256i)b, 0xaa);
   const __m256i crossed = _mm256_packus_epi32((__m256i)(a >> 16), (__m256i)(b >> 16));
   return (Halves)_mm256_permute4x64_epi64(crossed, 0xd8);
 #else
-  if constexpr (!kInOrder) return (Halves)(a >> 16 | (b & 0xffff0000));
   const Shorts parts[] = {__builtin_convertvector(a >> 16, Shorts),
                           __builtin_convertvector(b >> 16, Shorts)};
   return load<Halves>(parts);
@@ -163,14 +171,25 @@ void update_rounding_to_nearest(const Stretch& where, const Pace<Compute<W>>& sh
   }
 }
 
+// `joined` of storage.h for bfloat16, on twice the elements at a time. NaN takes no remainder.
+FASTCLIP_INLINE Pack<float> joined_in_halves(Halves weight, Halves remainder) {
+  const Halves ordinary = (Halves)((Unsigned)(weight & kSize) + 0x7fff) < int16_t(0xff7f);
+  const Halves low = (Halves)((Unsigned)remainder << 8) & ordinary, high = weight + (low >> 15);
+  return {(Floats)blended((Words)low, (Words)high << 16),
+          (Floats)blended((Words)low >> 16, (Words)high)};
+}
+
 // One pack of a weight that is float32 or has a remainder, with slots as bfloat16's bits.
 template <class Rule, class W>
 FASTCLIP_INLINE void step_pack(const Stretch& at, int64_t i, Halves (&slots)[kMaxSlots],
                                Words noise, const Pace<float>& pace) {
-  constexpr bool kInOrder = !std::is_same_v<W, BFloat>, kHalf = std::is_same_v<W, Half>;
+  constexpr bool kInOrder = !std::is_same_v<W, BFloat>;
+  // A NaN that comes from bfloat16 or from the hardware has no low bits to clear.
+  const auto bits = [](Floats x) { return kInOrder ? bits_of<Words>(x) : (Words)x; };
   const auto weights = static_cast<W*>(at.weight) + i;
+  const auto remainders = static_cast<int8_t*>(at.extra) + (sizeof(W) == 2 ? i : 0);
   Pack<float> weight, grad;
-  if (sizeof(W) == 4 || !at.wide_grad) {
+  if (sizeof(W) == 4 || __builtin_expect(!at.wide_grad, 1)) {
     prefetch_pack(static_cast<const W*>(at.grad) + i);
     grad = load_pack<kInOrder>(static_cast<const W*>(at.grad) + i);
   } else {
@@ -180,17 +199,19 @@ FASTCLIP_INLINE void step_pack(const Stretch& at, int64_t i, Halves (&slots)[kMa
           static_cast<const float*>(at.grad)[i + lane];
     }
     grad = load_pack(ordered);
+    grad = {(Floats)bits_of<Words>(grad.a), (Floats)bits_of<Words>(grad.b)};
   }
   prefetch_pack(weights);
+  if (sizeof(W) == 2) prefetch(remainders, 512);
   if constexpr (sizeof(W) == 4) {
     weight = load_pack(weights);
+  } else if constexpr (kInOrder) {
+    const auto own = raised<true>(load<Halves>(weights));
+    const auto rest = raised<true>((Halves)((Unsigned)load_bytes(remainders) << 8));
+    weight = {joined<true, Floats>(own.a, (Integers)rest.a),
+              joined<true, Floats>(own.b, (Integers)rest.b)};
   } else {
-    const auto remainders = static_cast<uint8_t*>(at.extra) + i;
-    prefetch(remainders, 512);
-    const auto own = raised<kInOrder>(load<Halves>(weights));
-    const auto rest = raised<kInOrder>((Halves)((Unsigned)load_bytes(remainders) << 8));
-    weight = {joined<kHalf, Floats>(own.a, (Integers)rest.a),
-              joined<kHalf, Floats>(own.b, (Integers)rest.b)};
+    weight = joined_in_halves(load<Halves>(weights), load_bytes(remainders));
   }
   Element<Floats> a{grad.a, weight.a, {}}, b{grad.b, weight.b, {}};
   for_each_slot<Rule>(pace, [&](auto slot) FASTCLIP_INLINE_LAMBDA {
@@ -200,84 +221,145 @@ FASTCLIP_INLINE void step_pack(const Stretch& at, int64_t i, Halves (&slots)[kMa
   clip_and_advance<Rule, Math>(a, pace);
   clip_and_advance<Rule, Math>(b, pace);
 
-  const auto high = raised<kInOrder>((Halves)noise);
-  const Pack<uint32_t> own{high.a >> 16, high.b >> 16};
+  Pack<uint32_t> own{noise & 0xffff, noise >> 16};
+  if constexpr (kInOrder) {
+    own = raised<true>((Halves)noise);
+    own = {own.a >> 16, own.b >> 16};
+  }
   for_each_slot<Rule>(pace, [&](auto slot) FASTCLIP_INLINE_LAMBDA {
-    slots[slot.value] = lowered<kInOrder>(bits_of<Words>(a.slots[slot.value]) + own.a,
-                                          bits_of<Words>(b.slots[slot.value]) + own.b);
+    slots[slot.value] =
+        lowered<kInOrder>(bits(a.slots[slot.value]) + own.a, bits(b.slots[slot.value]) + own.b);
   });
   if constexpr (sizeof(W) == 4) {
     store_pack(weights, {a.weight, b.weight});
-  } else {
-    const Words first = parted<kHalf, Integers>(a.weight, own.a >> 8);
-    const Words second = parted<kHalf, Integers>(b.weight, own.b >> 8);
-    store(weights, lowered<kInOrder>(first, second));
-    store_bytes(static_cast<int8_t*>(at.extra) + i,
-                (lowered<kInOrder>(first << 16, second << 16) ^ kSign) >> 8);
+  } else if constexpr (kInOrder) {
+    const Words first = parted<true, Integers>(a.weight, own.a >> 8);
+    const Words second = parted<true, Integers>(b.weight, own.b >> 8);
+    store(weights, lowered<true>(first, second));
+    store_bytes(remainders, (lowered<true>(first << 16, second << 16) ^ kSign) >> 8);
+  } else {  // `parted`, likewise.
+    const Words first = (Words)a.weight + (own.a >> 8), second = (Words)b.weight + (own.b >> 8);
+    const Halves low = (Halves)blended(first, second << 16);
+    store(weights, (Unsigned)lowered<false>(first, second) + ((Unsigned)low >> 15));
+    store_bytes(remainders, low >> 8);
   }
 }
 
-// The remainder and the coded form.
-template <class Rule, class W, bool kCoded>
-void update_rounding_at_random(const Stretch& where, const Pace<float>& shared) {
-  constexpr int kPacks = kCoded ? kBlock / kPackLanes : 1;
+// The remainder form. It leaves its random bits in `noise`, unless that is null.
+template <class Rule, class W>
+__attribute__((noinline)) void step_at_random(const Stretch& where, const Pace<float>& shared,
+                                              int16_t* noise) {
   const Stretch at = where;
   const Pace<float> pace = shared;
   Words pairs = splat(at.stream);
   for (int lane = 0; lane < kLanes<uint32_t>; ++lane) pairs[lane] += lane;
 
-  for (int64_t i = 0; i < at.numel; i += kPacks * kPackLanes) {
-    Halves slots[kPacks][kMaxSlots] = {};
-    Words noise[kPacks];
-#pragma GCC unroll 2
-    for (int pack = 0; pack < kPacks; ++pack, pairs += kLanes<uint32_t>) {
-      const int64_t first = i + pack * kPackLanes;
-      for_each_slot<Rule>(pace, [&](auto slot) FASTCLIP_INLINE_LAMBDA {
-        constexpr int k = slot.value;
-        if constexpr (kCoded) {
-          constexpr bool kSquares = Rule::kSquares >> k & 1;
-          using Byte = std::conditional_t<kSquares, uint8_t, int8_t>;
-          if (pack == 0) prefetch(static_cast<Byte*>(at.slots[k]), first + 512);
-          const Halves code = load_bytes(static_cast<Byte*>(at.slots[k]) + first);
-          const Halves top = splat<int16_t>(at.scales[i / kBlock * Rule::kSlots + k] << 7);
-          const Halves count = kSquares ? code : code < 0 ? -code : code;
-          const Halves size = Code<kSquares>::template size_of<Math>(count, top);
-          slots[pack][k] = kSquares ? size : size | (code & splat(kSign));
-        } else {
-          prefetch_pack(static_cast<BFloat*>(at.slots[k]) + first);
-          slots[pack][k] = load<Halves>(static_cast<BFloat*>(at.slots[k]) + first);
-        }
-      });
-      noise[pack] = mixed(pairs);
-      step_pack<Rule, W>(at, first, slots[pack], noise[pack], pace);
-    }
+  for (int64_t i = 0; i < at.numel; i += kPackLanes, pairs += kLanes<uint32_t>) {
+    Halves slots[kMaxSlots] = {};
     for_each_slot<Rule>(pace, [&](auto slot) FASTCLIP_INLINE_LAMBDA {
-      constexpr int k = slot.value;
-      if constexpr (kCoded) {
-        constexpr bool kSquares = Rule::kSquares >> k & 1;
-        using Byte = std::conditional_t<kSquares, uint8_t, int8_t>;
-        Halves most = slots[0][k] & kSize;
-        for (int pack = 1; pack < kPacks; ++pack) most = max(most, slots[pack][k] & kSize);
-        const int scale = at.scales[i / kBlock * Rule::kSlots + k] = scale_above(largest(most));
-        for (int pack = 0; pack < kPacks; ++pack) {
-          const Halves value = slots[pack][k], negative = value >> 15;
-          const Halves code = Code<kSquares>::template of<Math>(
-              value & kSize, splat<int16_t>(scale << 7), (Halves)noise[pack] & 31);
-          store_bytes(static_cast<Byte*>(at.slots[k]) + i + pack * kPackLanes,
-                      kSquares ? code : (code ^ negative) - negative);
-        }
-      } else {
-        store(static_cast<BFloat*>(at.slots[k]) + i, slots[0][k]);
+      prefetch_pack(static_cast<BFloat*>(at.slots[slot.value]) + i);
+      slots[slot.value] = load<Halves>(static_cast<BFloat*>(at.slots[slot.value]) + i);
+    });
+    const Words bits = mixed(pairs);
+    if (noise) store(noise + i, bits);
+    step_pack<Rule, W>(at, i, slots, bits, pace);
+    for_each_slot<Rule>(pace, [&](auto slot) FASTCLIP_INLINE_LAMBDA {
+      store(static_cast<BFloat*>(at.slots[slot.value]) + i, slots[slot.value]);
+    });
+  }
+}
+
+template <class Rule, class W>
+void update_with_remainder(const Stretch& at, const Pace<float>& pace) {
+  step_at_random<Rule, W>(at, pace, nullptr);
+}
+
+// Codes are widened, stepped and narrowed again a tile at a time, in L1. As one loop the three
+// would need three times the registers.
+constexpr int kTile = 512;
+
+FASTCLIP_INLINE Halves with_sign_of(Halves x, Halves model) {
+#if FASTCLIP_VECTOR_BYTES == 32
+  return (Halves)_mm256_sign_epi16((__m256i)x, (__m256i)model);
+#else
+  return model < 0 ? -x : x;
+#endif
+}
+
+// One slot's codes in a tile. Its scales are `stride` apart.
+template <bool kSquares>
+struct Codes {
+  using Byte = std::conditional_t<kSquares, uint8_t, int8_t>;
+
+  static __attribute__((noinline)) void widen(const Byte* codes, const uint8_t* scales, int stride,
+                                              int numel, int16_t* values) {
+    for (int block = 0; block < numel; block += kBlock, scales += stride) {
+      prefetch(codes, block + kTile);
+      const Halves top = splat<int16_t>(*scales << 7);
+      for (int i = block; i < block + kBlock; i += kPackLanes) {
+        const Halves code = load_bytes(codes + i);
+        const Halves size =
+            Code<kSquares>::template size_of<Math>(kSquares ? code : with_sign_of(code, code), top);
+        store(values + i, kSquares ? size : size | (code & splat(kSign)));
       }
+    }
+  }
+
+  static __attribute__((noinline)) void narrow(Byte* codes, uint8_t* scales, int stride, int numel,
+                                               const int16_t* values, const int16_t* noise) {
+    int16_t tops[kTile / kBlock];
+    for (int block = 0; block < numel / kBlock; ++block) {
+      Halves most{};
+      for (int i = 0; i < kBlock; i += kPackLanes) {
+        most = max(most, load<Halves>(values + block * kBlock + i) & kSize);
+      }
+      tops[block] = (scales[block * stride] = scale_above(largest(most))) << 7;
+    }
+    for (int block = 0; block < numel / kBlock; ++block) {
+      const Halves top = splat(tops[block]);
+      for (int lane = 0; lane < kBlock; lane += kPackLanes) {
+        const int i = block * kBlock + lane;
+        const Halves value = load<Halves>(values + i);
+        const Halves code =
+            Code<kSquares>::template of<Math>(value & kSize, top, load<Halves>(noise + i) & 31);
+        store_bytes(codes + i, kSquares ? code : with_sign_of(code, value));
+      }
+    }
+  }
+};
+
+template <class Rule, class W>
+void update_with_codes(const Stretch& whole, const Pace<float>& pace) {
+  alignas(64) int16_t values[kMaxSlots + 1][kTile];
+  int16_t* const noise = values[kMaxSlots];
+  Stretch at = whole;
+  for (int k = 0; k < kMaxSlots; ++k) at.slots[k] = values[k];
+  for (int64_t i = 0; i < whole.numel; i += kTile) {
+    at.numel = whole.numel - i < kTile ? whole.numel - i : kTile;
+    at.grad = static_cast<const char*>(whole.grad) + i * (at.wide_grad ? 4 : sizeof(W));
+    at.weight = static_cast<W*>(whole.weight) + i;
+    if (sizeof(W) == 2) at.extra = static_cast<int8_t*>(whole.extra) + i;
+    at.stream = whole.stream + static_cast<uint32_t>(i / 2);
+    uint8_t* const scales = whole.scales + i / kBlock * Rule::kSlots;
+    for_each_slot<Rule>(pace, [&](auto slot) FASTCLIP_INLINE_LAMBDA {
+      using Own = Codes<(Rule::kSquares >> slot.value & 1) != 0>;
+      Own::widen(static_cast<typename Own::Byte*>(whole.slots[slot.value]) + i, scales + slot.value,
+                 Rule::kSlots, at.numel, values[slot.value]);
+    });
+    step_at_random<Rule, W>(at, pace, noise);
+    for_each_slot<Rule>(pace, [&](auto slot) FASTCLIP_INLINE_LAMBDA {
+      using Own = Codes<(Rule::kSquares >> slot.value & 1) != 0>;
+      Own::narrow(static_cast<typename Own::Byte*>(whole.slots[slot.value]) + i,
+                  scales + slot.value, Rule::kSlots, at.numel, values[slot.value], noise);
     });
   }
 }
 
 template <class Rule, class W>
 UpdateKernel<float> kernel_for(Form form) {
-  if (form == Form::coded) return update_rounding_at_random<Rule, W, true>;
+  if (form == Form::coded) return update_with_codes<Rule, W>;
   if constexpr (sizeof(W) == 2) {
-    if (form == Form::remainder) return update_rounding_at_random<Rule, W, false>;
+    if (form == Form::remainder) return update_with_remainder<Rule, W>;
     if (form == Form::master) return update_rounding_to_nearest<Rule, W, float>;
   }
   return update_rounding_to_nearest<Rule, W, W>;
