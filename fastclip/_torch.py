@@ -11,7 +11,7 @@ import sys
 import traceback
 import warnings
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from itertools import repeat
 from operator import attrgetter
 from typing import Any
@@ -318,9 +318,15 @@ def _for_jacobian(path: str, stand_in: Any = lambda *_: None) -> Any:
     return found or stand_in
 
 
+def _to_wrap(path: str) -> tuple[Any, str]:
+    _for_jacobian(path)
+    module, _, name = path.partition(":")
+    return sys.modules.get(module), name
+
+
 # vmap itself, without the trees of arguments that cost a quarter of a small forward pass.
-vmap_level = _for_jacobian("torch._functorch.vmap:vmap_increment_nesting")
-load_vmap_rules = _for_jacobian("torch._functorch.vmap:lazy_load_decompositions")
+_start_vmap = _for_jacobian("torch._C:_functorch._vmap_increment_nesting")
+_load_vmap_rules = _for_jacobian("torch._functorch.vmap:lazy_load_decompositions")
 
 # The passage between vmap's tensors and the ordinary ones that they wrap.
 is_batched = _for_jacobian("torch._C:_functorch.is_batchedtensor")
@@ -333,7 +339,8 @@ outside_transforms = _for_jacobian("torch._C:_DisableFuncTorch", contextlib.null
 
 # What the recorder must recognise.
 weight_norm = _for_jacobian("torch:_weight_norm")
-has_setup_context = _for_jacobian("torch.autograd.function:_is_setup_context_defined")
+ASKS_FOR_SETUP_CONTEXT = _to_wrap("torch.autograd.function:_is_setup_context_defined")
+RUNS_A_FUNCTIONS_METHOD = _to_wrap("torch._functorch.autograd_function:restore_vmap")
 is_all_true = _for_jacobian("torch:_is_all_true")
 BatchNorm = _for_jacobian(
     "torch.nn.modules.batchnorm:_BatchNorm",
@@ -348,6 +355,47 @@ dispatch_modes = _for_jacobian("torch._C:_len_torch_dispatch_stack")
 gradient_hooks = _for_jacobian("torch:Tensor._backward_hooks.__get__")
 _saved_tensor_hooks = _for_jacobian("torch._C:_autograd._top_saved_tensors_default_hooks")
 _compile_callback = _for_jacobian("torch._C:_dynamo.eval_frame.get_eval_frame_callback")
+
+
+# What Ctrl-C leaves changed if it lands inside the entry or the exit of a `with`.
+function_modes = _for_jacobian("torch.overrides:_get_current_function_mode_stack", list)
+_pop_mode = _for_jacobian("torch._C:_pop_torch_function_stack")
+_push_mode = _for_jacobian("torch._C:_push_on_torch_function_stack")
+_end_transforms = _for_jacobian("torch._C:_functorch.pop_dynamic_layer_stack_and_undo_to_depth")
+_optimizes_scripts = _for_jacobian("torch._C:_get_graph_executor_optimize")
+_set_optimizes_scripts = _for_jacobian("torch._C:_set_graph_executor_optimize")
+
+
+@contextlib.contextmanager
+def under_vmap(samples: int) -> Iterator[None]:
+    """As the outermost transform. torch's own raises in place of a Ctrl-C that lands early."""
+    _load_vmap_rules()
+    optimizes = _optimizes_scripts()
+    try:
+        _set_optimizes_scripts(False)  # A fused TorchScript kernel cannot take vmap's tensors.
+        _start_vmap(samples, "different")
+        yield
+    finally:
+        _end_transforms(0)
+        _set_optimizes_scripts(optimizes)
+
+
+def thread_restorer() -> Callable[[BaseException], None]:
+    """A function that brings back this thread's present modes, outside any transform."""
+    modes, optimizes = function_modes(), _optimizes_scripts()
+
+    def restore(error: BaseException) -> None:
+        if not isinstance(error, Exception):  # Or a `with` that was cut short would end later.
+            traceback.clear_frames(error.__traceback__)
+        for _ in function_modes():
+            _pop_mode()
+        for mode in modes:
+            _push_mode(mode)
+        _end_transforms(0)
+        if optimizes is not None:
+            _set_optimizes_scripts(optimizes)
+
+    return restore
 
 
 def has_saved_tensor_hooks() -> bool:

@@ -49,7 +49,7 @@ def gram_kernel(device: torch.device, source: torch.dtype, dtype: torch.dtype) -
         module = importlib.import_module("fastclip.triton_kernels.gram")
         if device.type != ("cpu" if module.launch.INTERPRETED else "cuda"):
             return None
-        failure = self_check._outcome(device, lambda: _check(module.add_terms, *key))
+        failure = self_check.failure_of(device, lambda: _check(module.add_terms, *key))
         _checked[key] = None if failure else module.add_terms
         if failure:
             message = f"fastclip's Gram kernel {failure}; torch's slower operations take its place"

@@ -208,7 +208,7 @@ def _free_to_wait(device: torch.device) -> Iterator[None]:
 
 def failure(kernels: Kernels, device: torch.device, kinds: Kinds = EVERY_CLIP) -> str | None:
     """How ``kernels`` failed on ``device`` for lists of ``kinds``, or None if they are right."""
-    return _outcome(device, lambda: _check(kernels, device, kinds))
+    return failure_of(device, lambda: _check(kernels, device, kinds))
 
 
 def join_failure(kernels: Kernels, device: torch.device, order: float) -> str | None:
@@ -223,10 +223,10 @@ def join_failure(kernels: Kernels, device: torch.device, order: float) -> str | 
         for got, want in zip(results, join_in_torch(tables, grid), strict=True):
             _compare("norms of the ranks", got, want)
 
-    return _outcome(device, check)
+    return failure_of(device, check)
 
 
-def _outcome(device: torch.device, check: Callable[[], None]) -> str | None:
+def failure_of(device: torch.device, check: Callable[[], None]) -> str | None:
     try:
         with _free_to_wait(device):
             check()

@@ -9,7 +9,7 @@ import torch
 from fastclip._backends.batch import Usage
 from fastclip._backends.gpu import is_capturing
 from fastclip._backends.runs import Runs, sum_in_torch
-from fastclip._backends.self_check import Kernels, _compare, _outcome
+from fastclip._backends.self_check import Kernels, _compare, failure_of
 from fastclip._native import C
 
 _passed: dict[tuple[object, ...], bool] = {}
@@ -36,7 +36,7 @@ def is_proven(
     """Whether ``check(kernels, device, *case)`` passes. It runs once, and waits for the GPU."""
     key = check, kernels, device, *case
     if key not in _passed and not is_capturing(device):
-        failure = _outcome(device, partial(check, kernels, device, *case))
+        failure = failure_of(device, partial(check, kernels, device, *case))
         _passed[key] = failure is None
         if failure is not None:
             warnings.warn(

@@ -20,10 +20,22 @@ def refuse_dtensor(tensor: Tensor, name: str) -> None:
         )
 
 
+def columns(parameter: Tensor) -> int:
+    """How many numbers it has in a flat vector. A complex element is a pair."""
+    return parameter.numel() * (2 if parameter.is_complex() else 1)
+
+
+def as_real(tensor: Tensor) -> Tensor:
+    return torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor
+
+
 def new_grad(parameter: Tensor, values: Tensor) -> Tensor:
     """Copy ``values`` into a tensor laid out as autograd lays out ``parameter.grad``."""
     dtype = parameter.grad_dtype if parameter.is_leaf else None
-    return torch.empty_like(parameter, dtype=dtype).copy_(values.reshape(parameter.shape))
+    grad = torch.empty_like(parameter, dtype=dtype)
+    place = grad if values.is_complex() else as_real(grad)
+    place.copy_(values.reshape(place.shape))
+    return grad
 
 
 def _trainable(parameters: Tensor | Iterable[Tensor]) -> list[Tensor]:
@@ -52,7 +64,8 @@ def flat_grads(parameters: Tensor | Iterable[Tensor]) -> Tensor:
 
     Returns:
         A dense 1-d tensor on the first parameter's device, in the gradients' promoted dtype,
-        with zeros where ``grad`` is ``None``.
+        with zeros where ``grad`` is ``None``. A complex element gives its real part and then its
+        imaginary part.
 
     Example:
         >>> gradient = fastclip.flat_grads(model.parameters())
@@ -64,7 +77,7 @@ def flat_grads(parameters: Tensor | Iterable[Tensor]) -> Tensor:
     pieces = [
         p.new_zeros(()).expand(p.shape) if p.grad is None else densified(p.grad) for p in trainable
     ]
-    return torch.cat([piece.reshape(-1).to(device) for piece in pieces])
+    return torch.cat([as_real(piece).reshape(-1).to(device) for piece in pieces])
 
 
 @torch.no_grad()
@@ -84,11 +97,13 @@ def set_grads_from_flat(parameters: Tensor | Iterable[Tensor], flat: Tensor) -> 
     if not isinstance(flat, Tensor):
         raise TypeError(f"flat must be a tensor, not {type(flat).__name__}")
     refuse_dtensor(flat, "flat")
-    sizes = [parameter.numel() for parameter in trainable]
+    if flat.is_complex():
+        raise TypeError("flat must be real, with a pair of numbers for each complex element")
+    sizes = [*map(columns, trainable)]
     if flat.shape != (sum(sizes),):
         raise ValueError(
             f"flat must have shape ({sum(sizes)},), one element for each element of the "
-            f"trainable parameters, but has shape {tuple(flat.shape)}"
+            f"trainable parameters and two for a complex one, but has shape {tuple(flat.shape)}"
         )
     # Staged first, so that a failed conversion writes nothing and flat may alias the gradients.
     pieces = densified(flat).split(sizes)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import math
 import warnings
@@ -10,6 +11,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.autograd.graph import Node
 
 from fastclip._arguments import as_count
 from fastclip._backends.batch import widest
@@ -17,12 +19,13 @@ from fastclip._backends.memory import densified
 from fastclip.natural._preconditioner import Preconditioner
 from fastclip.per_sample._jacobian import Jacobian
 from fastclip.per_sample._matrix.matrix import Matrix
-from fastclip.per_sample._matrix.precision import may_wait
+from fastclip.per_sample._matrix.precision import may_wait, without_autocast
 
 # Curvature below minus this share of the damping is too negative to be put down to rounding.
 _NEGATIVE = 1e-3
 # True products were linear to 0.03 even in bfloat16, and rounding errors to 0.2 at best.
 _NOT_LINEAR = 0.08
+_COPIES = ("Alias", "Clone", "Expand", "ToCopy", "View")
 
 
 class ConjugateGradient(Preconditioner):
@@ -65,14 +68,19 @@ class ConjugateGradient(Preconditioner):
                 ``F = H.T @ H / N``.
 
         Raises:
-            ValueError: If the divergence has no curvature, as when nothing was detached. Finding
-                that out takes two products, and one wait for the device.
+            ValueError: If the copy was not detached, or only in part. Finding that out takes two
+                products, and a wait for the device.
         """
         if isinstance(curvature, Tensor):
             slopes = self._differentiate(curvature)
             product = functools.partial(_hessian_product, slopes, self._parameters)
             if may_wait(curvature):
-                self._refuse_if_flat(product)
+                index = torch.arange(
+                    sum(self._sizes), dtype=widest(self._device), device=self._device
+                )
+                probe = index.square_().cos_().to(self._dtype)
+                self._refuse_if_flat(product, probe)
+                self._refuse_if_half_detached(curvature, probe)
             self._product = product
             self._indefinite = torch.zeros((), dtype=torch.bool, device=self._device)
         else:
@@ -94,22 +102,54 @@ class ConjugateGradient(Preconditioner):
                 "the KL divergence has no second derivative in the model's parameters; compute it "
                 "outside no_grad(), and detach only its first distribution"
             )
-        if _passes_once_differentiable(slopes):
+        # Such a Function cuts the graph with a node that raises, but that `grad` never runs.
+        if any(node.name() == "torch::autograd::Error" for node in _nodes(slopes)):
             raise ValueError(
                 "the KL divergence goes through an autograd.Function that is once_differentiable, "
                 "whose curvature autograd would leave out; pass a Jacobian to update instead"
             )
         return _Slopes(slopes)
 
-    def _refuse_if_flat(self, product: Callable[[Tensor], Tensor]) -> None:
+    def _refuse_if_flat(self, product: Callable[[Tensor], Tensor], probe: Tensor) -> None:
         """Terms that cancel leave rounding errors, which unlike a true product are not linear."""
-        index = torch.arange(sum(self._sizes), dtype=widest(self._device), device=self._device)
-        probe = index.square_().cos_().to(self._dtype)
         first, second = (self._run(product, probe * scale) / scale for scale in (1, 0.7))
         if (first - second).abs().max() >= _NOT_LINEAR * first.abs().max() < math.inf:
             raise ValueError(
                 "the Hessian of the KL divergence is zero, or lost in rounding; take the "
                 "divergence from a detached copy of the distribution to the distribution itself"
+            )
+
+    def _refuse_if_half_detached(self, kl: Tensor, probe: Tensor) -> None:
+        """Look for a difference or a ratio of two quantities that the parameters move alike.
+
+        Zero curvature alone proves nothing: a trunk has none under a head that starts at zero.
+        """
+        pairs: list[tuple[Tensor, ...]] = []
+
+        def stand_in(grads: Sequence[Tensor], _: object) -> tuple[Tensor, ...]:
+            pairs.append(tuple(grad.clone().requires_grad_() for grad in grads))
+            return pairs[-1]
+
+        twins = [node for node in _nodes([kl]) if _compares_twins(node)]
+        if not twins:
+            return
+        with contextlib.ExitStack() as hooks, without_autocast(self._device):
+            for node in twins:
+                hooks.enter_context(node.register_hook(stand_in))
+            slopes = self._differentiate(kl)
+            if not pairs:
+                return
+            # The derivative by a quantity's gradient is how far the probe moves that quantity.
+            outputs, directions = _along(slopes, self._parameters, probe)
+            sides = [side for pair in pairs for side in pair]
+            moves = torch.autograd.grad(
+                outputs, sides, directions, retain_graph=True, materialize_grads=True
+            )
+        if any(torch.equal(a, b) and a.any() for a, b in zip(moves[::2], moves[1::2], strict=True)):
+            raise ValueError(
+                "the KL divergence compares a part of the distribution with itself, which leaves "
+                "that part no curvature; make the detached copy from all of its arguments, such as "
+                "both the mean and the standard deviation"
             )
 
     def _watch(self, direction: Tensor, product: Tensor) -> None:
@@ -167,17 +207,27 @@ class _Slopes(list[Tensor | None]):
         return list, ([None] * len(self),)
 
 
-def _passes_once_differentiable(slopes: Iterable[Tensor | None]) -> bool:
-    """Such a Function cuts the graph with a node that raises, but that ``grad`` never runs."""
-    pending = [slope.grad_fn for slope in slopes if slope is not None]
-    seen = set()
+def _nodes(tensors: Iterable[Tensor | None]) -> set[Node]:
+    pending, seen = [tensor.grad_fn for tensor in tensors if tensor is not None], set()
     while pending:
         if (node := pending.pop()) is not None and node not in seen:
-            if node.name() == "torch::autograd::Error":
-                return True
             seen.add(node)
             pending += [parent for parent, _ in node.next_functions]
-    return False
+    return seen
+
+
+def _compares_twins(node: Node) -> bool:
+    """Whether it subtracts or divides two results of the same kind of operation."""
+
+    def origin(side: Node | None) -> str | None:
+        while side is not None and side.name().startswith(_COPIES):
+            side = side.next_functions[0][0]
+        return None if side is None else side.name()
+
+    if node.name() not in ("SubBackward0", "DivBackward0"):
+        return False
+    first, second = (origin(side) for side, _ in node.next_functions)
+    return first is not None and first == second
 
 
 def _sampled_product(matrix: Matrix, vector: Tensor) -> Tensor:
@@ -188,9 +238,10 @@ def _sampled_product(matrix: Matrix, vector: Tensor) -> Tensor:
     return matrix.rmatvec(weights).to(vector)
 
 
-def _hessian_product(
+def _along(
     slopes: Sequence[Tensor | None], parameters: Sequence[Tensor], vector: Tensor
-) -> Tensor:
+) -> list[tuple[Tensor, ...]]:
+    """The slopes that have a graph, and their pieces of ``vector``."""
     pieces = vector.split([parameter.numel() for parameter in parameters])
     curved = [
         (slope, piece.view(slope.shape).to(slope.device, slope.dtype))
@@ -201,7 +252,13 @@ def _hessian_product(
         raise RuntimeError(
             "the graph of a KL divergence does not survive pickling or copying; call update() again"
         )
-    outputs, directions = zip(*curved, strict=True)
+    return list(zip(*curved, strict=True))
+
+
+def _hessian_product(
+    slopes: Sequence[Tensor | None], parameters: Sequence[Tensor], vector: Tensor
+) -> Tensor:
+    outputs, directions = _along(slopes, parameters, vector)
     try:
         rows = torch.autograd.grad(
             outputs, parameters, directions, retain_graph=True, materialize_grads=True

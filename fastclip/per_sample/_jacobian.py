@@ -130,8 +130,8 @@ class Jacobian:
         if wrapper := self._matrix.replicated_by:
             raise RuntimeError(
                 f"this Jacobian is of {wrapper}, which would not average what backward adds, so "
-                "the replicas would drift apart; take it of the wrapper's .module, and average "
-                ".grad yourself or give optim.RAT a replica_group"
+                "the replicas would drift apart; use the wrapper's .module as model and in fn, "
+                "and average .grad yourself or give optim.RAT a replica_group"
             )
         w = self._by_row(w)
         check_vector("w", w, self.shape[0], "row")
@@ -232,11 +232,21 @@ def _flat_sum(matrix: Matrix, w: Tensor) -> Tensor:
 
 
 def _as_grad(parameter: Tensor, share: Tensor) -> Tensor:
-    if parameter.is_complex():
-        share = torch.view_as_complex(share.view(-1, 2))
-    if not parameter.is_contiguous() or type(parameter) is not nn.Parameter:
+    if (
+        type(parameter) is not nn.Parameter
+        or parameter.is_complex()
+        or not parameter.is_contiguous()
+    ):
         return new_grad(parameter, share)
     return share.view_as(parameter).to(parameter.device, parameter.grad_dtype or parameter.dtype)
+
+
+def _as_sparse_grad(table: Tensor, rows: Tensor, entries: Tensor) -> Tensor:
+    """Rows may repeat, with zeros. Only the CPU drops those: to count them, a device would wait."""
+    grad: Tensor = torch.ops.aten.embedding_sparse_backward(
+        entries, rows, len(table), -1, scale_grad_by_freq=False
+    ).to(table.device, table.grad_dtype or table.dtype)
+    return grad.coalesce() if precision.may_look(table) else grad
 
 
 def _gradients(matrix: Matrix, w: Tensor, *, sparse: bool) -> list[tuple[Tensor, Tensor]]:
@@ -250,15 +260,18 @@ def _gradients(matrix: Matrix, w: Tensor, *, sparse: bool) -> list[tuple[Tensor,
     for at, parameter in reversed(list(enumerate(matrix.parameters))):
         if (share := sums.pop()) is not None:  # popped, so that only one is ever held twice
             grad = _as_grad(parameter, share)
-            grads.append((parameter, grad.to_sparse(1) if at in tables else grad))
+            if at in tables:
+                used = grad.any(1)
+                rows = torch.arange(len(used), device=used.device).where(used, used.byte().argmax())
+                grad = _as_sparse_grad(parameter, rows, grad)
+            grads.append((parameter, grad))
         elif at in lookups:  # such a table may be far too large to fill with zeros
             weights = w.to(matrix.device, torch.promote_types(w.dtype, matrix.dtype))
-            entries = lookups[at].weighted_entries(weights)
-            grad = torch.ops.aten.embedding_sparse_backward(
-                entries, lookups[at].rows, len(parameter), -1, scale_grad_by_freq=False
+            rows, entries = lookups[at].rows, lookups[at].weighted_entries(weights)
+            summed = torch.zeros_like(entries).index_add_(
+                0, torch.searchsorted(rows, rows), entries
             )
-            dtype = parameter.grad_dtype or parameter.dtype
-            grads.append((parameter, grad.coalesce().to(parameter.device, dtype)))
+            grads.append((parameter, _as_sparse_grad(parameter, rows, summed)))
     return grads
 
 

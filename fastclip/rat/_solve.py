@@ -25,9 +25,8 @@ from fastclip.rat._system import Solution, System, negative_ratio
 
 # Forming an element of H and passing over it take as long as this many multiply-adds.
 _PER_ELEMENT = 130
-# Up to so many multiply-adds, float64 costs less than an estimate of float32's error. On a device
-# that takes a wait, and this is 7 ms even where float64 runs at a 64th of 40 TFLOP/s.
-_SMALL_ON_THE_HOST, _SMALL_ON_A_DEVICE = 2**21, 2**31
+# Up to so many multiply-adds, float64 costs the CPU less than an estimate of float32's error.
+_SMALL = 2**21
 # The estimated error up to which a step straight from float64 is taken to keep the promise.
 _TRUSTED = 1e-5
 
@@ -48,8 +47,8 @@ def solve(
     solution or starts over in float64 when float32 is not enough. If even float64 cannot hold
     the step that closely, a ``RuntimeWarning`` says so.
 
-    On an accelerator, all but large systems go straight to float64, and nothing waits for the
-    device. There a warning or an error about the data comes from a later call.
+    On an accelerator, every system goes straight to float64, and nothing waits for the device.
+    There a warning or an error about the data comes from a later call.
 
     Args:
         jac: H, from :func:`fastclip.per_sample.jacobian`, or as a dense (N, P) tensor, or as the
@@ -117,9 +116,9 @@ def _from_dense(gradients: Tensor | Mapping[str, Tensor]) -> Matrix:
     tensors = list(gradients.values())
     if any(tensor.is_complex() for tensor in tensors):
         raise TypeError(
-            "jac is complex, and solve is for real parameters; stack the real and imaginary parts "
-            "as rows, torch.cat([h.real, h.imag]), and do the same with the advantages. For "
-            "complex parameters, use per_sample.jacobian"
+            "a dense jac must be real. For real parameters, stack the real and imaginary parts as "
+            "rows, torch.cat([h.real, h.imag]), and do the same with the advantages. For complex "
+            "parameters, use per_sample.jacobian"
         )
     counts = {len(tensor) if tensor.dim() else -1 for tensor in tensors}
     if len(counts) != 1 or -1 in counts:
@@ -176,7 +175,7 @@ def _costs(matrix: Matrix) -> tuple[float, float]:
 def _attempts(system: System, by_rows: float, by_parameters: float) -> Iterator[Solution | None]:
     """Solutions, from the cheapest to the most robust. None is one that was not accurate."""
     matrix = system.matrix
-    if by_rows <= min(by_parameters, _SMALL_ON_THE_HOST) and system.wide == torch.float64:
+    if by_rows <= min(by_parameters, _SMALL) and system.wide == torch.float64:
         yield SampleSpace(system).solve_if_easy()
     for dtype in dict.fromkeys((matrix.working(), system.wide)):
         if by_parameters * system.wide.itemsize < by_rows * dtype.itemsize:
@@ -187,6 +186,7 @@ def _attempts(system: System, by_rows: float, by_parameters: float) -> Iterator[
 
 
 def _solve_without_waiting(system: System, *, over_rows: bool) -> Tensor:
+    """The one route on a device, so that a warm-up prepares all that a captured graph needs."""
     if over_rows:
         x, error = SampleSpace(system).solve_directly()
         doubt = error - _TRUSTED
@@ -199,10 +199,8 @@ def _solve_without_waiting(system: System, *, over_rows: bool) -> Tensor:
 
 def _solve(system: System) -> tuple[Tensor, str | None]:
     """x, and what is wrong with it."""
-    (by_rows, by_parameters), ratio = _costs(system.matrix), system.ratio
-    is_small = min(by_rows, by_parameters) <= _SMALL_ON_A_DEVICE
-    may_wait = precision.may_look(ratio) or (not is_small and precision.may_wait(ratio))
-    if system.wide == torch.float64 and not may_wait:
+    by_rows, by_parameters = _costs(system.matrix)
+    if system.wide == torch.float64 and not precision.may_look(system.ratio):
         return _solve_without_waiting(system, over_rows=by_rows <= by_parameters), None
     for solution in _attempts(system, by_rows, by_parameters):
         if solution is not None:

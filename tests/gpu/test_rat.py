@@ -1,6 +1,5 @@
 """Per-sample gradients and the RAT solve on a GPU."""
 
-import warnings
 from contextlib import nullcontext
 
 import pytest
@@ -149,17 +148,14 @@ def test_a_graph_of_an_update_takes_new_data_and_skips(hidden, memory):
         update(inputs)
 
 
-def test_a_large_system_waits_once():
-    dense = torch.randn(3000, 4000, device=DEVICE)
-    solve(dense, dense[:, 0])  # Loading a library may wait.
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        torch.cuda.set_sync_debug_mode("warn")
-        try:
-            solve(dense, dense[:, 0])
-        finally:
-            torch.cuda.set_sync_debug_mode("default")
-    assert sum("called a synchronizing" in str(warning.message) for warning in caught) == 1
+def test_a_large_system_of_wide_pixels_keeps_the_promise_with_no_wait():
+    levels = (torch.randn(2000, 8) @ torch.randn(8, 28_224) / 3).clamp(-1, 1).mul(2).add(2).round()
+    dense, advantages = levels.mul(50 / 255).to(DEVICE), torch.randn(2000, device=DEVICE)
+    solve(dense, advantages)  # Loading a library may wait.
+    with never_waiting():
+        x = solve(dense, advantages, damping=10)
+    expected = dense_step(dense.double(), advantages, torch.ones_like(advantages), 10)[1]
+    assert relative_error(x @ dense.double() / len(x), expected) < 1e-4
 
 
 @pytest.mark.parametrize("memory", dense_rat.MEMORIES)

@@ -6,7 +6,7 @@ import pickle
 import pytest
 import torch
 from torch import nn
-from torch.distributions import Categorical, Normal, kl_divergence
+from torch.distributions import Categorical, MultivariateNormal, Normal, kl_divergence
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.utils import parameters_to_vector, vector_to_parameters
 
@@ -120,6 +120,60 @@ def test_a_kl_with_nothing_detached_is_refused(name, samples, dtype):
         with pytest.raises(ValueError, match="detached copy"):
             fisher.update(kl_divergence(*pair).mean())
     assert torch.equal(fisher.solve(gradient), step)
+
+
+def by_hand(old_mean, old_std, mean, std):
+    return std.log() - old_std.log() + (old_std**2 + (old_mean - mean) ** 2) / (2 * std**2)
+
+
+GAUSSIAN_DIVERGENCES = {
+    "normal": lambda *each: kl_divergence(Normal(*each[:2]), Normal(*each[2:])),
+    "multivariate": lambda a, b, c, d: kl_divergence(
+        MultivariateNormal(a, scale_tril=b.diag_embed()),
+        MultivariateNormal(c, scale_tril=d.diag_embed()),
+    ),
+    "by hand": by_hand,
+}
+
+
+@pytest.mark.parametrize("name", GAUSSIAN_DIVERGENCES)
+@pytest.mark.parametrize("shared_head", [False, True])
+@pytest.mark.parametrize("forgotten", [0, 1], ids=["mean", "std"])
+def test_a_kl_with_a_part_not_detached_is_refused(name, shared_head, forgotten):
+    model, inputs = nn.Sequential(nn.Linear(3, 8), nn.Tanh(), nn.Linear(8, 4)), torch.randn(9, 3)
+    model.log_std = nn.Parameter(torch.zeros(2))
+    fisher, divergence = natural.ConjugateGradient(model), GAUSSIAN_DIVERGENCES[name]
+
+    def arguments():
+        mean, log_std = model(inputs).chunk(2, 1)
+        return [mean, (log_std if shared_head else model.log_std).exp()]
+
+    new = arguments()
+    old = [each.detach() for each in new]
+    fisher.update(divergence(*old, *new).mean())
+    for attached in (new[forgotten], new[forgotten].clone(), arguments()[forgotten]):
+        old[forgotten] = attached
+        with pytest.raises(ValueError, match="detached copy"):
+            fisher.update(divergence(*old, *new).mean())
+
+
+@pytest.mark.parametrize("zero_head", [False, True])
+def test_parameters_that_truly_have_no_curvature_are_taken(zero_head):
+    """A bias that cancels, a trunk under a head of zeros, and a gate that is always one."""
+    trunk, head, gate = nn.Linear(3, 8), nn.Linear(8, 4), nn.Linear(3, 1)
+    model, (a, b) = nn.ModuleList([trunk, head, gate]), torch.randn(2, 9, 3)
+    if zero_head:
+        nn.init.zeros_(head.weight)
+
+    def logits(inputs):
+        weight = gate(inputs).exp()
+        return head(trunk(inputs) - trunk(b)) * (weight / weight.sum(1, keepdim=True))
+
+    fisher = natural.ConjugateGradient(model)
+    fisher.update(kl(logits, a))
+    product = fisher.matvec(torch.randn(72))
+    assert product[32:68].any()
+    assert product[24:32].abs().max() < 1e-6
 
 
 @pytest.mark.parametrize("seed", range(6))

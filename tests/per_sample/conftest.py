@@ -1,3 +1,5 @@
+from types import SimpleNamespace
+
 import pytest
 
 import fastclip
@@ -10,12 +12,12 @@ from fastclip.rat import _late, _solve
 def linear_algebra(request, monkeypatch):
     """Runs a test on the native kernels, and on the torch operations that other devices get.
 
-    Its systems count as large, so they start in float32. test_small_systems.py has the others.
+    Its systems start in float32, as the CPU's large ones do. test_small_systems.py has the others.
     """
-    monkeypatch.setattr(_solve, "_SMALL_ON_THE_HOST", 0)
-    monkeypatch.setattr(_solve, "_SMALL_ON_A_DEVICE", 0)
+    monkeypatch.setattr(_solve, "_SMALL", 0)
     monkeypatch.setattr(_jacobian, "_CHEAPER_THAN_A_CHECK", 0)
     if request.param == "torch":
+        monkeypatch.setattr(_solve, "precision", SimpleNamespace(may_look=precision.may_look))
         monkeypatch.setattr(precision, "may_look", lambda tensor: False)
     with fastclip.use_backend(request.param):
         yield

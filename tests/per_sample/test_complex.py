@@ -4,6 +4,7 @@ import pytest
 import torch
 from torch import nn
 
+from fastclip import flat_grads, set_grads_from_flat
 from fastclip.per_sample import cat, jacobian
 from fastclip.rat import solve
 from tests.per_sample.oracle import dense_step, relative_error
@@ -55,6 +56,11 @@ def test_every_product_and_a_step_of_minsr(dtype, wrap, chunk_size):
         (p.dtype, p.stride()) for p in parameters
     ]
     assert relative_error(as_columns([p.grad for p in parameters]), step) < 1e-4
+    assert relative_error(flat_grads(parameters), step) < 1e-4
+    set_grads_from_flat(parameters, previous)
+    assert torch.equal(as_columns([p.grad for p in parameters]), previous.double())
+    with pytest.raises(TypeError, match="flat must be real"):
+        set_grads_from_flat(parameters, previous.to(dtype))
 
 
 @pytest.mark.filterwarnings("error:jacobian fell back")

@@ -65,6 +65,34 @@ def test_a_caught_refusal_of_vmap_takes_the_loop(make):
         assert jacobian(fn, m, SAMPLES).dense().tolist() == [[2], [6]]
 
 
+def double_or_give_up(x):
+    try:
+        return double_if_positive(x)
+    except RuntimeError:
+        return x
+
+
+@pytest.mark.parametrize("method", ["forward", "backward"])
+def test_a_refusal_caught_inside_a_function_takes_the_loop(method):
+    fields = {method: staticmethod(lambda *args: double_or_give_up(args[-1]))}
+    function = type("Catching", (DoublingWithContext,), {"generate_vmap_rule": True, **fields})
+    m = bag(w=torch.ones(1))
+    with pytest.warns(UserWarning, match="caught an error"):
+        jac = jacobian(lambda x: function.apply(m.w * x).square() / 4, m, SAMPLES)
+    assert (jac.output.tolist(), jac.dense().tolist()) == ([1, 9], [[2], [18]])
+
+
+def test_a_hook_on_an_activation_is_named():
+    m = bag(w=torch.ones(1))
+
+    def fn(x):
+        (y := m.w * x).register_hook(lambda grad: 2 * grad)
+        return y
+
+    with pytest.warns(UserWarning, match="it calls register_hook"):
+        assert jacobian(fn, m, SAMPLES).dense().tolist() == [[2], [6]]
+
+
 def doubled(grads):
     return tuple(None if grad is None else 2 * grad for grad in grads)
 
@@ -103,7 +131,9 @@ def test_a_hook_on_a_layers_node_reached_from_above(register):
     torch.testing.assert_close(dense, loop_jacobian(fn, model, x)[0].float())
 
 
-@pytest.mark.parametrize("given", [lambda ddp: ddp, nn.Module.parameters, nn.Sequential])
+@pytest.mark.parametrize(
+    "given", [lambda ddp: ddp, nn.Module.parameters, nn.Sequential, lambda ddp: ddp.module]
+)
 def test_backward_refuses_a_model_that_it_would_not_average(given):
     torch.distributed.init_process_group(
         "gloo", store=torch.distributed.HashStore(), rank=0, world_size=1
@@ -111,7 +141,9 @@ def test_backward_refuses_a_model_that_it_would_not_average(given):
     try:
         ddp = nn.parallel.DistributedDataParallel(nn.Linear(1, 1, bias=False))
         jac = jacobian(ddp, given(ddp), SAMPLES[:, None])
-        inner = jacobian(ddp.module, ddp.module, SAMPLES[:, None])
+        teacher = nn.parallel.DistributedDataParallel(nn.Linear(1, 1))
+        taught = torch.no_grad()(teacher)
+        inner = jacobian(lambda x: ddp.module(x) + taught(x), ddp.module, SAMPLES[:, None])
     finally:
         torch.distributed.destroy_process_group()
     assert jac.norms().tolist() == [1, 3]

@@ -1,6 +1,9 @@
 """What jacobian leaves behind: in the model, and in the process."""
 
+import copy
 import importlib
+import inspect
+import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
@@ -13,7 +16,7 @@ from torch.nn.utils import parametrizations, prune
 
 from fastclip import _torch
 from fastclip.per_sample import jacobian
-from fastclip.per_sample._capture import state
+from fastclip.per_sample._capture import state, visibility
 from tests.per_sample.oracle import assert_methods_match, loop_jacobian, relative_error
 from tests.per_sample.zoo import CASES, every_way, mlp
 
@@ -196,8 +199,9 @@ def test_another_thread_may_train_a_batch_norm_meanwhile():
         (torch._C._dynamo.eval_frame, "get_eval_frame_callback"),
         (torch._C, "_DisableFuncTorch"),
         (torch, "_weight_norm"),
-        (torch._functorch.vmap, "vmap_increment_nesting"),
+        (torch._C._functorch, "_vmap_increment_nesting"),
         (torch.autograd.function, "_is_setup_context_defined"),
+        (torch._functorch.autograd_function, "restore_vmap"),
         (nn.modules.batchnorm, "_BatchNorm"),
     ],
 )
@@ -246,20 +250,94 @@ def test_a_plain_object_that_gets_no_tensor_is_not_the_models():
     assert model.log.lines == ["called"]
 
 
-def test_a_stable_baselines3_policy_keeps_a_live_distribution():
+@pytest.mark.parametrize("as_iterable", [False, True])
+def test_a_stable_baselines3_policy_keeps_a_live_distribution(as_iterable):
     policies = pytest.importorskip("stable_baselines3.common.policies")
     box = pytest.importorskip("gymnasium").spaces.Box(-1, 1, (3,))
     policy, (x, action) = policies.ActorCriticPolicy(box, box, lambda _: 0.1), torch.randn(2, 5, 3)
-    jac = jacobian(lambda *sample: policy.evaluate_actions(*sample)[1], policy, x, action)
-    torch.testing.assert_close(policy.action_dist.log_prob(action), jac.output)
+    given = policy.parameters() if as_iterable else policy
+    jac = jacobian(lambda *sample: policy.evaluate_actions(*sample)[1], given, x, action)
+    torch.testing.assert_close(copy.deepcopy(policy).action_dist.log_prob(action), jac.output)
 
 
-def test_what_is_wrapped_during_a_call_is_put_back():
-    def wrapped():
-        scripts = [vars(kind)["__call__"] for kind in (torch.ScriptFunction, torch.ScriptMethod)]
-        return [*scripts, torch.autograd.function._is_setup_context_defined]
+def test_a_module_that_is_found_after_it_kept_a_sample():
+    class Policy(nn.Sequential):
+        def evaluate(self, x):
+            self.last = x
+            return self[0](x)
 
-    model, before = nn.Linear(1, 1), wrapped()
-    with pytest.raises(ZeroDivisionError):
-        jacobian(lambda x: 1 / 0, model, torch.ones(2, 1))
-    assert wrapped() == before
+    policy, x = Policy(nn.Linear(4, 1)), torch.randn(5, 4)
+    jacobian(policy.evaluate, policy.parameters(), x)
+    assert torch.equal(policy.last, x)
+
+
+def test_slots_are_state_and_fn_may_need_its_graph():
+    class Slotted:
+        __slots__ = ("__hidden", "slope")
+
+    model, x = nn.Linear(4, 1), torch.randn(5, 4)
+    model.kept = kept = Slotted()
+
+    def fn(x):
+        assert not hasattr(kept, "slope")
+        (kept.slope,) = torch.autograd.grad(model(x.requires_grad_()).sum(), x, create_graph=True)
+        return kept.slope.sum(1)
+
+    jacobian(fn, model, x)
+    assert torch.equal(kept.slope, model.weight.expand(5, 4))
+
+
+def process_state():
+    scripts = [vars(kind)["__call__"] for kind in (torch.ScriptFunction, torch.ScriptMethod)]
+    return [
+        *scripts,
+        torch.autograd.function._is_setup_context_defined,
+        torch._functorch.autograd_function.restore_vmap,
+        torch._dynamo.eval_frame._stance,
+        torch.overrides._get_current_function_mode_stack(),
+        torch._C._functorch.maybe_current_level(),
+        torch._C._get_graph_executor_optimize(),
+        torch._C._dispatch_tls_local_exclude_set().raw_repr(),
+        torch.autograd.is_multithreading_enabled(),
+        torch.is_grad_enabled(),
+        len(nn.modules.module._global_forward_pre_hooks),
+        visibility.refusals.get(),
+    ]
+
+
+@pytest.mark.parametrize("as_iterable", [False, True])
+def test_ctrl_c_at_any_place_leaves_nothing_behind(as_iterable):
+    """Python looks for a signal as a function starts, and after a call of native code."""
+    model, x = nn.Sequential(nn.Linear(2, 1), nn.ReLU()), torch.ones(2, 2)
+    model.keeper, tried = Keeper(), {}
+
+    def fn(x):
+        model.keeper.last = model(x)
+        return model.keeper.last
+
+    def interrupt(frame, event, _):
+        place = frame.f_code, frame.f_lasti, frame.f_back.f_code, frame.f_back.f_lasti
+        starts = event == "call" and not frame.f_code.co_flags & inspect.CO_GENERATOR
+        if (starts or event == "c_return") and place not in tried and frame.f_code is not this:
+            tried[place] = None
+            raise KeyboardInterrupt
+
+    this, given = sys._getframe().f_code, list(model.parameters()) if as_iterable else model
+    expected = jacobian(fn, given, x).dense()
+    with torch.no_grad(), torch.device("cpu"):
+        before = process_state()
+        while True:
+            count = len(tried)
+            try:
+                sys.setprofile(interrupt)
+                jac = jacobian(fn, given, x)
+                break
+            except KeyboardInterrupt:
+                assert process_state() == before
+            finally:
+                sys.setprofile(None)
+            assert process_state() == before
+            assert model.keeper.history == {"outputs": []}
+            assert not _torch.is_batched(model.keeper.last)
+    assert len(tried) == count > 300, f"it was swallowed at {[*tried][-1]}"
+    assert torch.equal(jac.dense(), expected)

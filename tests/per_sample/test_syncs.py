@@ -1,5 +1,7 @@
 """Host syncs, found with no GPU: the meta device has no values, and a trace would keep old ones."""
 
+from contextlib import nullcontext
+
 import pytest
 import torch
 from torch import nn
@@ -7,8 +9,8 @@ from torch.distributions import Normal
 from torch.fx.experimental.proxy_tensor import make_fx
 
 from fastclip.per_sample import cat, jacobian
-from fastclip.per_sample._matrix import precision
-from fastclip.rat import solve
+from fastclip.per_sample._matrix import gram, precision
+from fastclip.rat import _late, solve
 from tests.per_sample.oracle import dense_step, forms, loop_jacobian, relative_error
 from tests.per_sample.zoo import CASES, bag, mlp
 
@@ -33,22 +35,55 @@ def test_an_update_never_looks_at_the_device(name, chunk_size):
     assert all(parameter.grad.is_meta for parameter in model.parameters())
 
 
-@pytest.mark.parametrize("shape", [(90, 4), (90, 200), (5000, 9000)])
+@pytest.mark.parametrize("shape", [(90, 4), (90, 200), (5000, 9000), (20_000, 600)])
 @pytest.mark.parametrize("center", [False, True])
-def test_no_system_needs_a_look(shape, center):
-    dense = torch.ones(shape, device="meta")
-    assert solve(dense, dense[:, 0], ratio=dense[:, 0], previous=dense[0], center=center).is_meta
+def test_a_warm_up_runs_the_float64_products_that_a_graph_captures(shape, center, monkeypatch):
+    dense, runs = torch.ones(shape, device="meta"), []
+    monkeypatch.setattr(_late, "note", lambda troubles: runs[-1].append("troubles counted"))
+    monkeypatch.setattr(gram, "gram_kernel", lambda *key: runs[-1].append(key[2]))
+    monkeypatch.setattr(gram, "_suits_triton", lambda *_: True)
+    for may_wait in (True, False):
+        runs.append([])
+        monkeypatch.setattr(precision, "may_wait", lambda tensor, answer=may_wait: answer)
+        solve(dense, dense[:, 0], ratio=dense[:, 0], previous=dense[0], center=center)
+    assert runs[0] == runs[1]
+    assert set(runs[0]) == {torch.float64, "troubles counted"}
 
 
-@pytest.mark.parametrize("shape", [(5000, 9000), (20_000, 600)])
-@pytest.mark.parametrize("center", [False, True])
-def test_a_large_system_outside_a_graph_looks_once(shape, center, monkeypatch):
-    looks = []
-    monkeypatch.setattr(precision, "may_wait", lambda tensor: True)
-    monkeypatch.setattr(torch.Tensor, "tolist", lambda each: looks.append(each) or [0.0] * 3)
-    dense = torch.ones(shape, device="meta")
-    assert solve(dense, dense[:, 0], ratio=dense[:, 0], previous=dense[0], center=center).is_meta
-    assert len(looks) == 1
+def test_a_device_without_float64_sums_wide_layers_in_short_chains(monkeypatch):
+    def in_one_chain(first, second):
+        return torch.from_numpy((first[:, :, None] * second).numpy().cumsum(1)[:, -1].copy())
+
+    for owner in (torch, torch.Tensor):
+        monkeypatch.setattr(owner, "mm", in_one_chain)
+    monkeypatch.setattr(gram, "widest", lambda device: torch.float32)
+    pixels, total = torch.randint(1, 5, (4, 1, 28_224)) * (50 / 255), torch.zeros(4, 4)
+    gram._add_by_tiles(total, [gram.Term(torch.ones(4, 1, 1), pixels, 0.0)])
+    exact = pixels[:, 0].double() @ pixels[:, 0].double().T
+    assert relative_error(total.tril(), exact.tril()) < 3e-6
+
+
+def table(stored):
+    """A sparse table, kept as the rows looked up, or whole because it has a hook."""
+    model = nn.Embedding(9, 2, sparse=True)
+    if stored:
+        model.weight.register_hook(lambda grad: grad)
+    return model, torch.tensor([[3, 5], [3, 5], [7, 7]])
+
+
+@pytest.mark.parametrize("stored", [False, True])
+def test_a_sparse_backward_never_counts_the_rows(stored, monkeypatch):
+    model, tokens = table(stored)
+    with pytest.warns(UserWarning, match="hook") if stored else nullcontext():
+        jac = jacobian(lambda x: model(x).sum(), model, tokens)
+    monkeypatch.setattr(precision, "may_look", lambda tensor: False)
+    with torch.profiler.profile() as profile:
+        jac.backward(torch.tensor([1e9 + 1, -1e9, 2], dtype=torch.float64), sparse=True)
+    names = {event.name for event in profile.events()}
+    assert not names & {"aten::_coalesce", "aten::nonzero", "aten::_to_sparse", "aten::item"}
+    grad = model.weight.grad.coalesce()
+    assert grad.indices().tolist() == [[3, 5, 7]]
+    assert grad.values().tolist() == [[1, 1], [1, 1], [4, 4]]
 
 
 def policy(hidden):

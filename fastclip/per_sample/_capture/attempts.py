@@ -10,15 +10,15 @@ from typing import Any, cast
 
 import torch
 from torch import Tensor
-from torch.nn.parallel import DistributedDataParallel
+from torch.utils.hooks import RemovableHandle
 
 from fastclip import _torch
 from fastclip._torch import in_compiled_code
-from fastclip.per_sample._capture import batch_norm
+from fastclip.per_sample._capture import batch_norm, visibility
 from fastclip.per_sample._capture.passes import Pass, matrix_without_rows
 from fastclip.per_sample._capture.problem import Model, Problem, Samples
 from fastclip.per_sample._capture.state import ModelState
-from fastclip.per_sample._capture.visibility import everything_in_sight, summarize
+from fastclip.per_sample._capture.visibility import refusals, summarize
 from fastclip.per_sample._jacobian import Jacobian, matrix_of
 from fastclip.per_sample._matrix import precision
 from fastclip.per_sample._matrix.join import Joiner
@@ -91,8 +91,7 @@ def jacobian(
         eager = torch.compiler.disable(jacobian)
         return cast(Jacobian, eager(fn, model, *batch, has_aux=has_aux, chunk_size=chunk_size))
     capture = _Capture(Problem(fn, model, batch, has_aux=has_aux, chunk_size=chunk_size))
-    with torch.inference_mode(mode=False), torch.enable_grad(), everything_in_sight():
-        jac = capture.run()
+    jac = capture.run()
     for message in capture.warnings:
         warnings.warn(message, stacklevel=2)
     return jac
@@ -159,24 +158,43 @@ class _Capture:
         self.warnings: list[str] = []
         self._problem, self._state = problem, ModelState()
         self._tap_layers = True
+        self._hooks: list[RemovableHandle] = []
 
     def run(self) -> Jacobian:
+        """Ctrl-C may land in the cleaning up too, so that is done again after any exception."""
+        restore_thread, outer = _torch.thread_restorer(), refusals.get()
+        try:
+            # Leaving inference mode also enables autograd. Its threads would not see `refusals`.
+            with torch.inference_mode(mode=False), torch.autograd.set_multithreading_enabled(False):
+                visibility.enter(self)
+                jac = self._run()
+                visibility.leave(self)
+        except BaseException as error:
+            restore_thread(error)
+            refusals.set(outer)
+            visibility.leave(self)
+            self._remove_hooks()
+            self._state.restore()
+            raise
+        return jac
+
+    def _remove_hooks(self) -> None:
+        for hook in self._hooks:
+            hook.remove()
+
+    def _run(self) -> Jacobian:
         problem = self._problem
         modules = None if problem.module is None else [*problem.module.named_modules()]
-        with contextlib.ExitStack() as hooks:
-            batch_norm.guard(modules or (), hooks)
-            self._state.watch(modules, hooks)
-            try:
-                if not problem.samples:
-                    return self._empty()
-                results = self._passes_on_attached_or_detached_inputs()
-            except BaseException:
-                self._state.restore()
-                raise
-        jac = results.finish()
-        for owner in self._state.modules:
-            if isinstance(owner[1], DistributedDataParallel):
-                matrix_of(jac).replicated_by = batch_norm.label(*owner)
+        batch_norm.guard(modules or (), self._hooks)
+        self._state.watch(modules, self._hooks)
+        results = self._passes_on_attached_or_detached_inputs() if problem.samples else None
+        jac = results.finish() if results else self._empty()
+        self._remove_hooks()
+        for wrapper, name in self._state.wrappers.items():
+            if problem.among(wrapper.parameters()):
+                matrix_of(jac).replicated_by = name
+        if results is None:
+            return jac
         self._move_state(None if results.random else jac.output)
         if results.strays:
             shapes = [tuple(stray.shape) for stray in results.strays.values()]
@@ -205,12 +223,15 @@ class _Capture:
         if _torch.missing_for_jacobian:
             reason = f"this torch has no {_torch.missing_for_jacobian[0]}, which it needs"
         else:
+            token = refusals.set([])
             try:
                 return self._vmapped()
             except Exception as error:  # a fault of fn's own comes back in the loop, undisguised
                 if isinstance(error, torch.OutOfMemoryError) and self._tap_layers:
                     raise
                 reason = f"vmap could not run fn: {summarize(error)}"
+            finally:
+                refusals.reset(token)
             self._state.restore()
             problem.start_over()
         results = _Results(problem)
@@ -238,6 +259,8 @@ class _Capture:
                 count = len(samples) if isinstance(samples, Tensor) else chunk.stop - start
                 try:
                     results.add(self._one_pass(samples, count), samples)
+                    if caught := refusals.get():  # one sample might not have taken that branch
+                        raise NotImplementedError(f"it caught an error: {caught[0]}")
                 except DerivativeTaken:
                     self._tap_layers = False
                     pending.append(samples)
@@ -285,16 +308,20 @@ class _Capture:
         if not state.moved:
             return
         modules = ", ".join(list(state.moved)[:3])
-        try:
-            with torch.set_grad_enabled(problem.chunk_size is None):
-                result = problem.fn(*problem.arguments(lambda tensor: tensor))
-        except Exception as error:
-            state.restore()
+        # A graph that is left in a plain object would only keep the model from being copied.
+        for with_graph in sorted({state.moved_its_own and problem.chunk_size is None, True}):
+            try:
+                with torch.set_grad_enabled(with_graph):
+                    result = problem.fn(*problem.arguments(lambda tensor: tensor))
+                break
+            except Exception as error:
+                state.restore()
+                reason = summarize(error)
+        else:
             problem.fn(*problem.arguments(lambda tensor: tensor[:1]))
             self.warnings.append(
-                f"{modules} changes its state in a forward pass, and is "
-                "left as after the first sample alone, because fn fails on the whole batch: "
-                f"{summarize(error)}"
+                f"{modules} changes its state in a forward pass, and is left as after the first "
+                f"sample alone, because fn fails on the whole batch: {reason}"
             )
             return
         whole = result[0] if problem.has_aux else result

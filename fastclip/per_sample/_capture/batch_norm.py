@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import threading
 from collections.abc import Iterable
@@ -10,6 +9,7 @@ from typing import Any, NoReturn
 
 import torch
 from torch import nn
+from torch.utils.hooks import RemovableHandle
 
 from fastclip import _torch
 
@@ -31,7 +31,7 @@ def label(name: str, module: nn.Module) -> str:
     return f"module '{name or 'model'}' ({getattr(module, 'original_name', type(module).__name__)})"
 
 
-def guard(modules: Iterable[tuple[str, nn.Module]], hooks: contextlib.ExitStack) -> None:
+def guard(modules: Iterable[tuple[str, nn.Module]], hooks: list[RemovableHandle]) -> None:
     """Raise when such a module is called, before it counts the batch or moves its statistics."""
     for name, module in modules:
         if isinstance(module, torch.jit.ScriptModule):  # takes no hooks, and hides its calls
@@ -41,7 +41,7 @@ def guard(modules: Iterable[tuple[str, nn.Module]], hooks: contextlib.ExitStack)
             refuse = functools.partial(
                 _refuse_in_thread, threading.get_ident(), label(name, module)
             )
-            hooks.enter_context(module.register_forward_pre_hook(refuse))
+            hooks.append(module.register_forward_pre_hook(refuse))
 
 
 def _uses_batch(module: nn.Module) -> bool:

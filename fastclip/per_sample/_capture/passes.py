@@ -14,7 +14,6 @@ from fastclip._backends.memory import densified
 from fastclip.per_sample._capture.problem import Problem, Samples
 from fastclip.per_sample._capture.recorder import Recorder
 from fastclip.per_sample._capture.state import ModelState
-from fastclip.per_sample._capture.visibility import refusals
 from fastclip.per_sample._matrix.blocks import Stored
 from fastclip.per_sample._matrix.matrix import LinearLayer, Matrix, factors_wanted
 from fastclip.per_sample._matrix.patches import Factors
@@ -59,16 +58,9 @@ class Pass:
         problem = self._problem
         whole = count == problem.samples and isinstance(samples, slice)
         batch = problem.arguments(lambda x: (x if whole else x[samples]).unsqueeze(1))
-        _torch.load_vmap_rules()
-        with (
-            # A fused TorchScript kernel cannot take vmap's tensors.
-            torch.jit.optimized_execution(should_optimize=False),  # type: ignore[attr-defined]
-            _torch.vmap_level(count, "different"),
-        ):
+        with _torch.under_vmap(count):
             tracker = self._new_tracker(count, tap_layers=tap_layers)
             output, aux = self._call(tracker, map_tensors(tracker.lift, batch))
-            if failures := self._recorder.failures:  # one sample might not have taken that branch
-                raise NotImplementedError(f"it caught an error: {failures[0]}")
             output = tracker.lower(output, "fn, as its result")
             aux = map_tensors(lambda tensor: tracker.lower(tensor, "fn, as its result"), aux)
         self._hooked |= problem.node_hooked.keys()
@@ -97,12 +89,10 @@ class Pass:
 
     def _call(self, tracker: Tracker, sample: tuple[Any, ...]) -> tuple[Tensor, Any]:
         self._tracker, self._recorder = tracker, Recorder(self._problem.module, tracker)
-        token = refusals.set(self._recorder.failures)
         try:
             with self._recorder:
                 result = self._problem.fn(*sample)
         finally:
-            refusals.reset(token)
             self._state.compare |= self._recorder.touched_data
         self._hooked, self.random = tracker.hooked(), self._recorder.branches.drawn
         return self._problem.split_result(result)

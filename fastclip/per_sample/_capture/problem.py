@@ -10,9 +10,9 @@ from torch import Tensor, nn
 
 from fastclip import _torch
 from fastclip._arguments import as_count
-from fastclip._clip.flat import refuse_dtensor
+from fastclip._clip.flat import columns, refuse_dtensor
 from fastclip.per_sample._matrix import memory
-from fastclip.per_sample._matrix.forms import columns, worth_factoring
+from fastclip.per_sample._matrix.forms import worth_factoring
 from fastclip.per_sample._taps.tape import Tape, accumulator_hooks
 from fastclip.per_sample._trees import map_tensors, named_tensors
 

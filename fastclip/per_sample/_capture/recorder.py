@@ -9,11 +9,10 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.overrides import TorchFunctionMode
 
 from fastclip import _torch
 from fastclip.per_sample._capture import batch_norm
-from fastclip.per_sample._capture.visibility import summarize
+from fastclip.per_sample._capture.visibility import Witness, note_refusal
 from fastclip.per_sample._rewrites import attention, derivatives, misbatched, recurrent
 from fastclip.per_sample._rewrites.branches import Branches
 from fastclip.per_sample._taps import embedding, linear, norms
@@ -75,10 +74,11 @@ _LOWERED: _Handlers = {
 }
 
 
+_HOOKS = (Tensor.register_hook, Tensor.retain_grad)
 _BATCH_NORMS = (F.batch_norm, torch.batch_norm)
 # What needs a look even if no parameter is among its arguments.
 _SPECIAL = {*_LOOKUPS, *_REWRITES, *_LOWERED, *_AUTOGRAD_FLAGS, *_BATCH_NORMS}
-_SPECIAL |= {_GRAD_FN, _GET_DATA, _SET_DATA, _torch.is_all_true}
+_SPECIAL |= {_GRAD_FN, _GET_DATA, _SET_DATA, _torch.is_all_true, *_HOOKS}
 
 
 def _is_attribute(func: _Function) -> bool:
@@ -99,7 +99,7 @@ def _is_transpose(name: str, args: _Arguments) -> bool:
     return name in _TRANSPOSES
 
 
-class Recorder(TorchFunctionMode):
+class Recorder(Witness):
     """Taps the operations in the tables above. Under ``vmap``, any other gets a parameter a sample.
 
     A use that is passed through untouched is never lost: ``Tape.survey`` finds it in the graph.
@@ -108,30 +108,19 @@ class Recorder(TorchFunctionMode):
     def __init__(self, model: nn.Module | None, tracker: Tracker) -> None:
         super().__init__()
         self.used_without_grad: set[int] = set()
-        self.failures: list[str] = []  # errors, which fn may have caught
         self.touched_data = False  # a write through .data raises no version counter
         self.branches = Branches(tracker)
         self._model, self._tracker = model, tracker
 
-    def __torch_function__(
-        self,
-        func: _Function,
-        types: Sequence[type],
-        args: _Arguments = (),
-        kwargs: dict[str, Any] | None = None,
+    def _call(
+        self, func: _Function, types: Sequence[type], args: _Arguments, kwargs: dict[str, Any]
     ) -> Any:
-        (name, special), kwargs = _describe(func), kwargs or {}
+        name, special = _describe(func)
         positions = self._tracker.positions((*args, *kwargs.values()) if kwargs else args)
-        try:
-            if special or positions:
-                result = self._run(func, name, types, args, kwargs, positions)
-            else:
-                result = func(*args, **kwargs)
-        except (AttributeError, TypeError):  # Python's own protocols, which no value decides
-            raise
-        except Exception as error:
-            self.failures.append(summarize(error))
-            raise
+        if special or positions:
+            result = self._run(func, name, types, args, kwargs, positions)
+        else:
+            result = func(*args, **kwargs)
         if special or self.branches.drawn:
             self.branches.note(name, args, result)
         return result
@@ -151,7 +140,7 @@ class Recorder(TorchFunctionMode):
             return func(unwrapped(args[0]))
         if func is _torch.is_all_true:  # one answer for all of vmap's samples
             if not (result := func(*args)):
-                self.failures.append("a sample failed a check of its arguments")
+                note_refusal("a sample failed a check of its arguments")
             return result
         if func == _GRAD_FN:
             tracker.expose(args[0])
@@ -159,6 +148,8 @@ class Recorder(TorchFunctionMode):
             self.touched_data = True
             if func == _SET_DATA and tracker.vmapped:  # the views that vmap holds would not follow
                 raise NotImplementedError("it assigns to .data")
+        elif func in _HOOKS and _torch.is_batched(args[0]):
+            raise NotImplementedError(f"it calls {name}, and a gradient hook must see one sample")
         elif func in _BATCH_NORMS:
             batch_norm.check_call(self._model, args, kwargs)
         if not torch.is_grad_enabled():

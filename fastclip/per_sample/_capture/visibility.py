@@ -1,15 +1,15 @@
-"""What would hide from the recorder: compiled code, and errors that no torch function raises.
+"""What would hide from the recorder: compiled code, and errors raised where it is switched off.
 
-``fn`` may catch vmap's refusal of an ``autograd.Function`` or of TorchScript, and go on along a
-branch that no sample takes. torch has no hook for either, so both are wrapped while a call runs.
+``fn`` may catch a refusal of vmap's, and go on along a branch that no sample takes. torch has no
+hook for those of TorchScript, or of an ``autograd.Function`` and its methods, so they are wrapped.
 """
 
 from __future__ import annotations
 
-import contextlib
+import functools
 import sys
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from contextvars import ContextVar
 from typing import Any
 
@@ -18,12 +18,12 @@ import torch
 from fastclip import _torch
 
 refusals: ContextVar[list[str] | None] = ContextVar("fastclip_refusals", default=None)
-"""Where the pass that is running under vmap collects them."""
+"""Where the passes under vmap collect them."""
 
-# These changes are the whole process's: the first thread in makes them, and the last undoes them.
+# These changes are the whole process's: the first call in makes them, and the last undoes them.
 _lock = threading.Lock()
-_changes = contextlib.ExitStack()
-_holders = 0
+_calls: set[object] = set()
+_undo: list[Callable[[], object]] = []
 
 
 def summarize(error: Exception) -> str:
@@ -33,48 +33,77 @@ def summarize(error: Exception) -> str:
     return lines[0]
 
 
-def _watched_function(has_setup_context: Callable[[Any], bool]) -> Callable[[Any], bool]:
-    def ask(function: Any) -> bool:
-        if not (answer := has_setup_context(function)) and (seen := refusals.get()) is not None:
-            seen.append("an autograd.Function has no setup_context")
-        return answer
-
-    return ask
+def note_refusal(reason: str) -> None:
+    if (seen := refusals.get()) is not None:
+        seen.append(reason)
 
 
-def _watched_script(call: Any) -> Callable[..., Any]:
-    def run(script: Any, /, *args: Any, **kwargs: Any) -> Any:
+class Witness(torch.overrides.TorchFunctionMode):
+    """Notes the errors of torch's functions, which their callers may catch."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         try:
-            return call.__get__(script)(*args, **kwargs)
+            return self._call(func, types, args, kwargs or {})
+        except (AttributeError, TypeError):  # Python's own protocols, which no value decides
+            raise
         except Exception as error:
-            if (seen := refusals.get()) is not None:
-                seen.append(summarize(error))
+            note_refusal(summarize(error))
             raise
 
-    return run
+    def _call(self, func: Any, types: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        return func(*args, **kwargs)
+
+    def __exit__(self, *details: Any) -> None:
+        if self in _torch.function_modes():  # Ctrl-C can land while torch has taken it off.
+            super().__exit__(*details)
 
 
-def _wrap(owner: Any, name: str, wrapper: Callable[[Any], Any]) -> None:
-    original = vars(owner)[name]
-    _changes.callback(setattr, owner, name, original)
-    setattr(owner, name, wrapper(original))
+def _watched_function(has_setup_context: Any, function: Any) -> Any:
+    if not (answer := has_setup_context(function)):
+        note_refusal("an autograd.Function has no setup_context")
+    return answer
 
 
-@contextlib.contextmanager
-def everything_in_sight() -> Iterator[None]:
-    global _holders
+def _watched_method(restore_vmap: Any, method: Any, *options: Any) -> Any:
+    def run(*args: Any, **kwargs: Any) -> Any:
+        with Witness():
+            return method(*args, **kwargs)
+
+    return restore_vmap(method if refusals.get() is None else run, *options)
+
+
+def _watched_script(call: Any, script: Any, /, *args: Any, **kwargs: Any) -> Any:
     try:
-        with _lock:
-            _holders += 1
-            if _holders == 1 and "torch._dynamo" in sys.modules:  # or else nothing is compiled
-                _changes.enter_context(torch.compiler.set_stance("force_eager"))
-            if _holders == 1 and not _torch.missing_for_jacobian:
-                _wrap(torch.autograd.function, _torch.has_setup_context.__name__, _watched_function)
-                _wrap(torch.ScriptFunction, "__call__", _watched_script)
-                _wrap(torch.ScriptMethod, "__call__", _watched_script)
-        yield
-    finally:
-        with _lock:
-            _holders -= 1
-            if not _holders:
-                _changes.close()
+        return call.__get__(script)(*args, **kwargs)
+    except Exception as error:
+        note_refusal(summarize(error))
+        raise
+
+
+def _wrap(owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
+    original = vars(owner)[name]
+    _undo.append(functools.partial(setattr, owner, name, original))
+    setattr(owner, name, lambda *args, **kwargs: wrapper(original, *args, **kwargs))
+
+
+def enter(call: object) -> None:
+    with _lock:
+        _calls.add(call)
+        if len(_calls) == 1 and "torch._dynamo" in sys.modules:  # or else nothing is compiled
+            earlier = torch.compiler.set_stance("default")  # Know the way back before going.
+            _undo.append(functools.partial(earlier.__exit__, None, None, None))
+            torch.compiler.set_stance("force_eager")
+        if len(_calls) == 1 and not _torch.missing_for_jacobian:
+            _wrap(*_torch.ASKS_FOR_SETUP_CONTEXT, _watched_function)
+            _wrap(*_torch.RUNS_A_FUNCTIONS_METHOD, _watched_method)
+            _wrap(torch.ScriptFunction, "__call__", _watched_script)
+            _wrap(torch.ScriptMethod, "__call__", _watched_script)
+
+
+def leave(call: object) -> None:
+    """It may be called again, or after only a part of ``enter``."""
+    with _lock:
+        _calls.discard(call)
+        while _undo and not _calls:
+            _undo[-1]()
+            _undo.pop()

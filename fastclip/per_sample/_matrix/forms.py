@@ -19,10 +19,6 @@ def real_shape(parameter: Tensor) -> torch.Size:
     return torch.Size((*parameter.shape, 2)) if parameter.is_complex() else parameter.shape
 
 
-def columns(parameter: Tensor) -> int:
-    return parameter.numel() * (2 if parameter.is_complex() else 1)
-
-
 def worth_factoring(held: int, shape: Sequence[int], rows: int, device: torch.device) -> bool:
     """Whether factors of ``held`` elements a row should stand for a weight of ``shape``."""
     size = math.prod(shape)

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from fastclip._backends.batch import widest
 from fastclip._backends.choice import cpu_kernels_allowed
 from fastclip._backends.gram_check import gram_kernel
 from fastclip._native import C
@@ -17,6 +19,8 @@ from fastclip._native import C
 SCRATCH = 2**21
 # Triton gives a tile to one program. Beyond this width, cuBLAS shares a plain product out better.
 _WIDEST_PLAIN = 1024
+# A device may sum a product in one chain. With no float64, a longer one errs more than solve sees.
+_LONGEST_CHAIN = 512
 
 
 def row_ranges(rows: int, elements: int, like: Tensor) -> list[slice]:
@@ -126,6 +130,13 @@ def _add_by_torch_or_triton(
         gram.mul_(scale).mul_(scale.unsqueeze(1)).diagonal().add_(damped.damping)
 
 
+def _product(first: Tensor, second: Tensor) -> Tensor:
+    if len(second) <= _LONGEST_CHAIN or widest(first.device) == torch.float64:
+        return first.mm(second)
+    pieces = map(torch.mm, first.split(_LONGEST_CHAIN, 1), second.split(_LONGEST_CHAIN))
+    return functools.reduce(Tensor.add_, pieces)
+
+
 def _add_by_tiles(gram: Tensor, terms: Sequence[Term]) -> None:
     samples = gram.shape[0]
     for left, right, constant in terms:
@@ -138,9 +149,9 @@ def _add_by_tiles(gram: Tensor, terms: Sequence[Term]) -> None:
                 out, here = gram[rows, :stop], slice(rows.start * tokens, stop * tokens)
                 pairs = [(x[here], x[: stop * tokens].t()) for x in sides]
             if len(pairs) == 1:  # A plain term has one token.
-                out.addmm_(*pairs[0], alpha=constant)
+                out.add_(_product(*pairs[0]), alpha=constant)
                 continue
-            grads, inputs = (torch.mm(*pair) for pair in pairs)
+            grads, inputs = (_product(*pair) for pair in pairs)
             inputs = inputs.add_(constant) if constant else inputs
             if tokens == 1:
                 out.addcmul_(grads, inputs)

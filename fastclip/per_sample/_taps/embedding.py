@@ -36,7 +36,8 @@ def embedding(
         found = F.embedding(input, table, None, max_norm, norm_type, scale_grad_by_freq)
         return found.where((input != padding_idx % len(weight)).unsqueeze(-1), found.detach())
     index = tracker.lower(input, "embedding")
-    result = F.embedding(index, weight, padding_idx, max_norm, norm_type, scale_grad_by_freq)
+    options = padding_idx, max_norm, norm_type, scale_grad_by_freq, sparse
+    result = F.embedding(index, weight, *options)
     rows = index.reshape(tracker.samples, -1).to(torch.int64, copy=True).contiguous()
     place = tracker.place
     if not sparse:

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from fastclip import _torch
-from fastclip.per_sample._matrix.forms import columns
+from fastclip._clip.flat import as_real, columns
 from fastclip.per_sample._taps.tape import Tape
 from fastclip.per_sample._taps.uses import OtherUse, Use
 
@@ -38,7 +38,7 @@ def unwrapped(value: Tensor) -> Tensor:
 def _place(device: torch.device, dtype: torch.dtype, tensor: Tensor) -> Tensor:
     """``tensor`` as H holds it. A complex number becomes a pair."""
     if tensor.dtype is not dtype or tensor.device != device:
-        tensor = torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor
+        tensor = as_real(tensor)
         tensor = tensor.to(device, dtype if tensor.is_floating_point() else None)
     return tensor.contiguous()
 
