@@ -49,7 +49,7 @@ struct Tensors {
     for (int k = 0; k < kMaxSlots; ++k) {
       const int64_t count = options.slots >> k & 1 ? numel : 0;
       Buffer& slot = slots.emplace_back(dtypes[int(form)], is_coded() ? 0 : count, 0.25);
-      for (int64_t i = 0; i < slot.numel && squares(k); ++i) slot.set(i, std::abs(slot.get(i)) + 1);
+      for (int64_t i = 0; i < slot.numel && squares(k); ++i) slot.set(i, std::abs(slot.get(i)) + 3);
       codes[k].resize(is_coded() ? count : 0);
       for (uint8_t& code : codes[k]) code = squares(k) ? 224 + rng() % 32 : rng() % 255 - 127;
     }
