@@ -208,17 +208,22 @@ class Lookups(Block):
         slab.index_put_(where, values.to(slab.dtype), accumulate=True)
 
     def add_gram(self, gram: Tensor) -> None:
-        # Only entries of the same row meet, and a row has at most N: a band around the diagonal.
-        # Within a row the samples ascend, so the entries up to m give the lower triangle.
-        values, step = self.values.to(gram.dtype), 256
-        for start in range(0, len(values), step):
-            first = max(0, start - self.count + 1)
-            if precision.may_look(values):
-                first = int(torch.searchsorted(self.rows, self.rows[start]))
-            here, band = slice(start, start + step), slice(first, start + step)
-            tile = values[here] @ values[band].T
-            tile.masked_fill_(self.rows[here, None] != self.rows[band], 0)
-            spread = gram.new_zeros(len(tile), self.count).index_add_(1, self.samples[band], tile)
+        self.add_products(gram, self, lower=True)
+
+    def add_products(self, gram: Tensor, other: Lookups, *, lower: bool = False) -> None:
+        """Only entries of the same row meet, and both lists are sorted by row."""
+        for start in range(0, len(self.rows), 256):
+            here, first, stop = slice(start, start + 256), 0, len(other.rows)
+            rows = self.rows[here]
+            if precision.may_look(rows):
+                ends = torch.stack([rows[0], rows[-1] + 1])
+                first, stop = torch.searchsorted(other.rows, ends).tolist()
+            if lower:  # A row has at most N entries, whose samples ascend.
+                first, stop = max(first, start - self.count + 1), here.stop
+            band = slice(first, stop)
+            tile = self.values[here].to(gram.dtype) @ other.values[band].to(gram.dtype).T
+            tile.masked_fill_(rows[:, None] != other.rows[band], 0)
+            spread = gram.new_zeros(len(tile), other.count).index_add_(1, other.samples[band], tile)
             gram.index_add_(0, self.samples[here], spread)
 
 
@@ -345,10 +350,14 @@ class Factored(Block):
             out[:, start : start + slab.shape[1]] += slab
             start += slab.shape[1]
 
+    def pairs_are_cheaper(self, other: Factored) -> bool:
+        """Multiply-adds for each pair of samples: every pair of uses, or the gradients whole."""
+        forming = self.tokens / other.count + other.tokens / self.count
+        by_pairs = self.tokens * other.tokens * (self.height + self.width)
+        return by_pairs <= self.height * self.width * (1 + forming)
+
     def add_gram(self, gram: Tensor) -> None:
-        # Multiply-adds for each pair of samples: every pair of uses, or the gradients themselves.
-        by_pairs = self.tokens**2 * (self.height + self.width)
-        if by_pairs > self.height * self.width * (1 + 2 * self.tokens / self.count):
+        if not self.pairs_are_cheaper(self):
             for slab in self._slabs(gram.dtype):
                 add_terms(gram, [plain_term(slab)])
             return

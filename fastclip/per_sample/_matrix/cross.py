@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from fastclip._backends.batch import widest
-from fastclip.per_sample._matrix import memory, precision
+from fastclip.per_sample._matrix import memory
 from fastclip.per_sample._matrix.blocks import Block, Factored, Lookups, Stored
 from fastclip.per_sample._matrix.forms import real_shape
 from fastclip.per_sample._matrix.gram import row_ranges
@@ -49,23 +49,17 @@ def _add_pair(gram: Tensor, a: _Summand, b: _Summand, shape: torch.Size) -> None
         for columns in row_ranges(shape.numel(), min(1024, max(gram.shape)), gram):
             gram.addmm_(a.values[:, columns].to(gram.dtype), b.values[:, columns].to(gram.dtype).T)
     elif isinstance(a, Lookups) and isinstance(b, Lookups):
-        _add_lookups(gram, a, b)
+        a.add_products(gram, b)
     elif isinstance(a, Factored) and isinstance(b, Lookups):
         gram += a.times_lookups(b, gram.dtype)
     elif isinstance(a, Lookups) and isinstance(b, Factored):
         gram += b.times_lookups(a, gram.dtype).T
-    elif isinstance(a, Factored) and isinstance(b, Factored) and _pairs_are_cheaper(a, b):
+    elif isinstance(a, Factored) and isinstance(b, Factored) and a.pairs_are_cheaper(b):
         _add_pairs_of_uses(gram, a, b)
     else:
         for rows in row_ranges(shape[0], max(gram.shape) * shape[1:].numel() // 4, gram):
             left, right = (_matrix_rows(block, rows, shape, gram.dtype) for block in (a, b))
             gram.addmm_(left, right.T)
-
-
-def _pairs_are_cheaper(a: Factored, b: Factored) -> bool:
-    """Multiply-adds for each pair of samples: every pair of uses, or the gradients themselves."""
-    by_pairs = a.tokens * b.tokens * (a.height + a.width)
-    return by_pairs <= a.height * a.width * (1 + a.tokens / b.count + b.tokens / a.count)
 
 
 def _add_pairs_of_uses(gram: Tensor, a: Factored, b: Factored) -> None:
@@ -74,20 +68,6 @@ def _add_pairs_of_uses(gram: Tensor, a: Factored, b: Factored) -> None:
     for rows in row_ranges(a.count, a.tokens * b.count * b.tokens // 4, gram):
         tile = (a.left[rows].to(dtype) @ left).mul_(a.right[rows].to(dtype) @ right)
         gram[rows] += tile.unflatten(2, (b.count, b.tokens)).sum((1, 3))
-
-
-def _add_lookups(gram: Tensor, a: Lookups, b: Lookups) -> None:
-    """Only entries of the same row meet, and both lists are sorted by row."""
-    for start in range(0, len(a.rows), 256):
-        here, band = slice(start, start + 256), slice(None)
-        rows = a.rows[here]
-        if precision.may_look(rows):
-            ends = torch.searchsorted(b.rows, torch.stack([rows[0], rows[-1] + 1]))
-            band = slice(*ends.tolist())
-        tile = a.values[here].to(gram.dtype) @ b.values[band].to(gram.dtype).T
-        tile.masked_fill_(rows[:, None] != b.rows[band], 0)
-        spread = gram.new_zeros(len(tile), b.count).index_add_(1, b.samples[band], tile)
-        gram.index_add_(0, a.samples[here], spread)
 
 
 def _matrix_rows(block: _Summand, rows: slice, shape: torch.Size, dtype: torch.dtype) -> Tensor:
