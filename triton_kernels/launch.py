@@ -41,7 +41,7 @@ WORDS_BY_VALUE = 496
 # A thread's registers. Four programs then fit a multiprocessor, or two that read four tensors each.
 _REGISTERS = {reduce_kernel: 64, survey_kernel: 64, transform_kernel: 64, update_kernel: 128}
 
-_SQUARES = [tuple(int(slot.squares) for slot in rule.slots) for rule in ALL_RULES]
+SQUARES = [tuple(int(slot.squares) for slot in rule.slots) for rule in ALL_RULES]
 
 _ADDRESSES = Struct("7q")
 _AS_IT_IS = nullcontext()
@@ -152,7 +152,7 @@ class _Kernels(dict[str, Callable[[int, int, Tensor], None]]):
             "stats": (stats_kernel,),
             "write": (transform_kernel, codes)
             if rule is None
-            else (update_kernel, codes, rule, _SQUARES[rule]),
+            else (update_kernel, codes, rule, SQUARES[rule]),
         }[name]
         launch = _compiled(kernel, *constants)
         self[name] = lambda programs, stream, table: launch(programs, stream, table, *constants)

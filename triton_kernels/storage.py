@@ -43,6 +43,12 @@ def noise_of(stream: tl.tensor, at: tl.tensor, COUNT: tl.constexpr) -> tl.tensor
 
 
 @triton.jit
+def noise_at(stream: tl.tensor, at: tl.tensor) -> tl.tensor:
+    """The same for elements anywhere."""
+    return mixed(stream + (at >> 1).to(tl.uint32)) >> ((at & 1) << 4).to(tl.uint32) & 0xFFFF
+
+
+@triton.jit
 def as_float(bits: tl.tensor) -> tl.tensor:
     return bits.to(tl.float32, bitcast=True)
 

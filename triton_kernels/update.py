@@ -31,6 +31,7 @@ from .storage import (
     decoded,
     encoded,
     joined,
+    noise_at,
     noise_of,
     parted,
     roughness_of,
@@ -76,9 +77,15 @@ def tile(
     address: tl.tensor, span: tl.tuple, DTYPE: tl.constexpr, COUNT: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
     """Pointers to ``COUNT`` aligned elements, or if that is negative to an edge of so many, and
-    which of them exist. None does in a tensor that is not in use."""
-    at, end = span
-    if COUNT > 0:
+    which of them exist. None does in a tensor that is not in use.
+
+    The span of a sparse gradient is instead an edge's worth of places, which of them exist, which
+    of them move, and the number of each block or -1.
+    """
+    at, end = span[0], span[1]
+    if len(span) > 2:
+        return pointer(address + at * item_size(DTYPE), DTYPE), tl.where(span[1], address, 0) != 0
+    elif COUNT > 0:
         # Triton 3.9's interpreter spoils a mask that is broadcast after the comparison.
         exist = address + tl.zeros((COUNT,), tl.int64) != 0
         return aligned_at(address, at, DTYPE) + tl.arange(0, COUNT), exist
@@ -94,10 +101,13 @@ def scales_of(
     address: tl.tensor, span: tl.tuple, COUNT: tl.constexpr, SLOTS: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
     """The same for each block's first scale."""
-    at, end = span
-    blocks = tl.arange(0, COUNT // BLOCK)
-    first = pointer(address + at // BLOCK * SLOTS, BYTE)
-    return first + blocks * SLOTS, blocks * BLOCK < tl.minimum(end - at, COUNT).to(tl.int32)
+    if len(span) > 2:
+        return pointer(address + span[3] * SLOTS, BYTE), span[3] >= 0
+    else:
+        at, end = span
+        blocks = tl.arange(0, COUNT // BLOCK)
+        first = pointer(address + at // BLOCK * SLOTS, BYTE)
+        return first + blocks * SLOTS, blocks * BLOCK < tl.minimum(end - at, COUNT).to(tl.int32)
 
 
 @triton.jit
@@ -126,10 +136,11 @@ def step(
         tensors = addresses_of(tensors[0], tensors[1], tensors[6])
 
     # Every load comes before the first store, so that they are in flight together.
-    grads, inside = tile(tensors[0], span, GRAD, COUNT)
+    grads, present = tile(tensors[0], span, GRAD, COUNT)
     weights, inside = tile(tensors[1], span, BFLOAT16 if HAS_REMAINDER else WEIGHT, COUNT)
     extras, _ = tile(tensors[2], span, FLOAT32 if FORM == MASTER else BYTE, COUNT)
-    grad, weight = widen(tl.load(grads, inside), GRAD), tl.load(weights, inside)
+    grad = tl.load(grads, present, 0) if len(span) > 2 else tl.load(grads, inside)
+    grad, weight = widen(grad, GRAD), tl.load(weights, inside)
     if HAS_REMAINDER:
         weight = joined(weight, tl.load(extras, inside), WEIGHT == FLOAT16)
     else:
@@ -149,10 +160,16 @@ def step(
     # Two products, because a large loss scale times a small factor leaves float32's range.
     grad = clamped(grad * inv_scale, limit) * factor
     roughness = tl.full((), roughness_of(FORM, WEIGHT == FLOAT64), grad.dtype)
+    before = weight, slots
     weight, slots = rules.advance((grad, weight, slots, numbers, used, roughness), RULE)
+    if len(span) > 2 and FORM == CODED:
+        weight, moved, slots = tl.where(span[2], weight, before[0]), slots, ()
+        for k in tl.static_range(len(SQUARES)):
+            slots += (tl.where(span[2], moved[k], before[1][k]),)
 
     if FORM >= REMAINDER:
-        noise, words = noise_of(stream, span[0], COUNT), tl.zeros((grad.numel // BLOCK,), tl.int32)
+        noise = noise_at(stream, span[0]) if len(span) > 2 else noise_of(stream, span[0], COUNT)
+        words = tl.zeros((grad.numel // BLOCK,), tl.int32)
     if HAS_REMAINDER:
         bits, remainder = parted(weight, noise, WEIGHT == FLOAT16)
         tl.store(weights, bits, inside)

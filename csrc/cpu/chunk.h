@@ -54,6 +54,8 @@ struct Stretch {
   int64_t numel;
   uint32_t stream;  // Where its random bits start.
   bool wide_grad;   // Whether a 16-bit weight has a float32 gradient.
+  // For one coded block: a bit for each element whose slots keep their values.
+  uint32_t resting = 0;
 };
 
 template <class F>

@@ -11,11 +11,11 @@ class Plan {
 
   // `offset` is a multiple of kBlock.
   void step(const Entry& grad, const Parameter& parameter, int64_t offset, int64_t numel);
-
- private:
+  // The same in two parts, for a caller that cuts its own stretches.
   void prepare(const Parameter& parameter);
   void run(const Stretch& stretch) const;
 
+ private:
   const Updates& updates_;
   const UpdateKernels& kernels_ = FASTCLIP_KERNELS(update_kernels);
   Scaling scaling_;

@@ -7,6 +7,7 @@
 #include "cuda/gpu.h"
 #include "cuda/judge.cuh"
 #include "cuda/ranks.cuh"
+#include "cuda/row_update.cuh"
 #include "cuda/stats.cuh"
 #include "cuda/transform.cuh"
 #include "cuda/update.cuh"
@@ -120,6 +121,22 @@ class Launcher final : public Gpu {
     launch(tiles_kernel, blocks_across(std::max(runs.rows, runs.rows / runs.tile * per_row)),
            stream, runs, starts, tiles);
     launch(sums_kernel, blocks_across(runs.capacity * per_row), stream, runs, starts, tiles);
+  }
+
+  void update_rows(const Updates& updates, const SparseRows& rows, const Request& request,
+                   void* stream) const override {
+    const Parameter& own = updates.parameters[0];
+    const Decision decision{request, {}, nullptr, 0};
+    const int64_t lanes = rows.moves_all
+                              ? rows.cells * rows.width
+                              : rows.count * rows.lanes(own.form == Form::coded ? kBlock : 1);
+    Rules::with(updates.rule, [&](auto rule) {
+      auto* kernel = row_step_kernel<decltype(rule), false>;
+      if (rows.moves_all) kernel = row_step_kernel<Sgd, true>;
+      launch(kernel, std::min(blocks_across(lanes), 2 * max_blocks_), stream, own,
+             updates.groups[own.group], rows, decision);
+    });
+    launch(row_count_kernel, 1, stream, own.steps, rows, decision);
   }
 
  private:

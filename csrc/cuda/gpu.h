@@ -60,6 +60,9 @@ class Gpu {
                           float* norm, bool asserts, void* stream) const = 0;
   // An index out of range is a device-side assertion.
   virtual void sum_runs(const Runs& runs, void* workspace, void* stream) const = 0;
+  // `transform` for the first parameter, with `rows` as its gradient.
+  virtual void update_rows(const Updates& updates, const SparseRows& rows, const Request& request,
+                           void* stream) const = 0;
 };
 
 // The caller owns the result. It has C linkage so that the tests can look up an emulated build's.

@@ -143,6 +143,13 @@ class Kernels {
     queue(list, [&](void* stream) { gpu_->sum_runs(runs, workspace.data(), stream); });
   }
 
+  void transform_rows(const TensorList& list, py::handle request, py::tuple tuple) const {
+    const Call call(request, &list);
+    const SparseRows rows = sparse_rows_of(list, tuple);
+    list.mark_written();
+    queue(list, [&](void* stream) { gpu_->update_rows(list.updates, rows, call.request, stream); });
+  }
+
  private:
   py::handle dtype(DType code) const { return dtypes_[static_cast<int>(code)]; }
 
@@ -237,6 +244,7 @@ void bind_cuda(py::module_& parent) {
            py::arg("wide"))
       .def("join_ranks", &Kernels::join_ranks)
       .def("sum_runs", &Kernels::sum_runs)
+      .def("transform_rows", &Kernels::transform_rows)
       .def("run", &Kernels::run);
 }
 

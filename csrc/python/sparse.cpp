@@ -4,6 +4,8 @@
 #include <pybind11/stl.h>
 
 #include "cpu/coalesce.h"
+#include "cpu/decide.h"
+#include "cpu/row_update.h"
 #include "python/inspector.h"
 #include "python/request.h"
 
@@ -18,10 +20,16 @@ int64_t* indices_of(py::handle tensor, int64_t dims, int64_t rows) {
   return static_cast<int64_t*>(view.data);
 }
 
+bool is_beside(const DLTensor& view, const TensorList& list) {
+  const auto type = view.device.device_type;
+  const bool pinned = type == kDLCUDAHost || type == kDLROCMHost;
+  return same_device(pinned ? DLDevice{kDLCPU, 0} : view.device, list.device);
+}
+
 int64_t* vector_of(py::handle tensor, int64_t length, const TensorList& beside) {
   const DLTensor view = view_of(tensor);
   const bool fits = view.dtype.code == kDLInt && view.dtype.bits == 64 && view.ndim == 1 &&
-                    dense_numel(view) == length && same_device(view.device, beside.device);
+                    dense_numel(view) == length && is_beside(view, beside);
   if (!fits) throw py::value_error("a sparse gradient's indices do not match its values");
   return static_cast<int64_t*>(view.data);
 }
@@ -51,6 +59,15 @@ py::object sum(const cpu::RowGroups& groups, const TensorList& values, py::handl
   return order ? tensor_of({2}, dlpack_dtype(DType::float64), &norms) : py::none();
 }
 
+void transform_rows(const TensorList& list, py::handle tuple, py::tuple gradient) {
+  const Request request = Call(tuple).request;
+  const Verdict verdict = cpu::verdict_on(request, request.total_norm.value);
+  const SparseRows rows = sparse_rows_of(list, gradient);
+  list.mark_written();
+  py::gil_scoped_release released;
+  if (!verdict.skipped) cpu::update_rows(list.updates, rows, verdict.scaling);
+}
+
 }  // namespace
 
 Runs runs_of(const TensorList& list, py::tuple runs, py::handle distinct) {
@@ -74,7 +91,19 @@ Runs runs_of(const TensorList& list, py::tuple runs, py::handle distinct) {
           from.src_dtype};
 }
 
+SparseRows sparse_rows_of(const TensorList& list, py::tuple rows) {
+  const int64_t count = py::len(rows[0]), cells = rows[2].cast<int64_t>(),
+                width = rows[3].cast<int64_t>();
+  const DLTensor values = view_of(rows[1]);
+  const bool fits = width > 0 && cells * width <= list.entries.at(0).numel &&
+                    dense_numel(values) == count * width && is_beside(values, list) &&
+                    values.dtype.bits == 8 * item_size(list.updates.parameters.at(0).dtype);
+  if (!fits) throw py::value_error("a sparse gradient does not match its parameter");
+  return {vector_of(rows[0], count, list), values.data, count, cells, width, rows[4].cast<bool>()};
+}
+
 void bind_sparse(py::module_& m) {
+  m.def("cpu_transform_rows", &transform_rows);
   py::class_<cpu::RowGroups>(m, "RowGroups")
       .def(py::init(&make_groups))
       .def_property_readonly("count", &cpu::RowGroups::count)

@@ -12,7 +12,7 @@ from torch import Tensor
 from fastclip._native import C
 
 if TYPE_CHECKING:
-    from fastclip._backends.runs import Runs
+    from fastclip._backends.runs import Runs, SparseRows
 
 Scalar = float | Tensor
 """A number, or a real 0-d tensor that needs no gradient. Its device may not be the batch's."""
@@ -366,6 +366,10 @@ class Batch:
 
     def sum_runs(self, runs: "Runs", distinct: Tensor) -> None:
         """`runs.sum_in_torch` on a GPU, for a batch of the stored rows and then of their sums."""
+        raise NotImplementedError
+
+    def transform_rows(self, request: Request, rows: "SparseRows") -> None:
+        """`transform` for an optimizer's first parameter, with ``rows`` as its gradient."""
         raise NotImplementedError
 
     def publish(self, norm: Tensor) -> Tensor:

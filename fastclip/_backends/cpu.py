@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from fastclip._backends.batch import Findings, Grid, KernelBatch, Request, Scalar, Update
+from fastclip._backends.runs import SparseRows
 from fastclip._native import C
 
 ISAS = ("generic", "avx2", "avx512")
@@ -48,3 +49,6 @@ class CpuBatch(KernelBatch):
 
     def join_ranks(self, grid: Grid, asserts: bool) -> tuple[Tensor, Tensor]:
         return C.cpu_join_ranks(self.tensors, grid)
+
+    def transform_rows(self, request: Request, rows: SparseRows) -> None:
+        C.cpu_transform_rows(self.tensors, request, rows)

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from fastclip._backends.batch import Findings, Grid, KernelBatch, Packed, Request, Scalar, Update
-from fastclip._backends.runs import Runs
+from fastclip._backends.runs import Runs, SparseRows
 from fastclip._native import C
 
 opened: dict[int, C.cuda.Kernels] = {}
@@ -65,3 +65,6 @@ class CudaBatch(KernelBatch):
 
     def sum_runs(self, runs: Runs, distinct: Tensor) -> None:
         self.kernels.sum_runs(self.tensors, runs, distinct)
+
+    def transform_rows(self, request: Request, rows: SparseRows) -> None:
+        self.kernels.transform_rows(self.tensors, request, rows)

@@ -91,7 +91,10 @@ def densified(tensor: Tensor) -> Tensor:
         return tensor.to_dense()
     tensor = tensor.coalesce()
     values = tensor.values()
-    return values.new_zeros(tensor.shape).index_put_(tuple(tensor.indices()), values)
+    # Adding, since padding repeats the last index.
+    return values.new_zeros(tensor.shape).index_put_(
+        tuple(tensor.indices()), values, accumulate=True
+    )
 
 
 def in_memory_order(tensor: Tensor, model: Tensor | None = None) -> Tensor:

@@ -26,7 +26,7 @@ def _real(tensor: Tensor) -> Tensor:
     return real_pairs(tensor.resolve_conj())
 
 
-def _pace(row: Row, method: Method, sizes: list[int] | None) -> dict[str, Any]:
+def pace_of(row: Row, method: Method, sizes: list[int] | None) -> dict[str, Any]:
     """``sizes`` has the elements that each count is for, if the row is several joined."""
     device, dtype = row.weight.device, working_dtype(row.weight.dtype.to_real())
 
@@ -49,10 +49,18 @@ def _pace(row: Row, method: Method, sizes: list[int] | None) -> dict[str, Any]:
     return {key: narrowed(x) for key, x in (options | method.rule.pace(options, steps)).items()}
 
 
-def _stepped(
-    row: Row, method: Method, scaling: Scaling, pace: dict[str, Any], noise: Tensor | None
+def stepped(
+    row: Row,
+    method: Method,
+    scaling: Scaling,
+    pace: dict[str, Any],
+    noise: Tensor | None,
+    moves: Tensor | None = None,
 ) -> tuple[Tensor, dict[str, Tensor]]:
-    """The new weight and state, as real numbers. The row is in the order of its memory."""
+    """The new weight and state, as real numbers. The row is in the order of its memory.
+
+    Where ``moves`` is false, the values stay and are only stored again.
+    """
     stored, coded = _real(row.weight), method.form_of(row) == Form.CODED
     dtype = working_dtype(stored.dtype)
     old = {key: _real(row.state[key]) for key in method.shaped(row) + [SCALES] * coded}
@@ -67,7 +75,11 @@ def _stepped(
         weight = torch.where(old[MASTER].to(stored.dtype) == stored, old[MASTER], weight)
 
     grad = scaling(_real(row.grad), dtype).to(dtype)
+    before = weight, dict(new)
     weight = method.rule.advance(weight, -grad if pace["maximize"] else grad, new, pace)
+    if moves is not None:
+        weight = torch.where(moves, weight, before[0])
+        new = {key: torch.where(moves, new[key], each) for key, each in before[1].items()}
 
     if noise is not None:
         noise = noise.view(stored.shape)
@@ -124,12 +136,12 @@ def _index(weight: Tensor) -> Tensor:
 
 def _step_alone(row: Row, method: Method, scaling: Scaling) -> None:
     row = row._replace(grad=densified(row.grad))
-    pace, noise = _pace(row, method, None), None
+    pace, noise = pace_of(row, method, None), None
     for piece in pieces(row, method, at_once(row.weight)):
         if method.form_of(row) >= Form.REMAINDER:
             stream = compact.stream_of(row.state["step"], row.place, piece.offset)
             noise = compact.noise_of(stream, _index(piece.weight))
-        weight, state = _stepped(piece, method, scaling, pace, noise)
+        weight, state = stepped(piece, method, scaling, pace, noise)
         for old, new in [(piece.weight, weight), *((piece.state[k], state[k]) for k in state)]:
             with writing(old), torch.no_grad():
                 old.copy_(torch.complex(*new.unbind(-1)) if old.is_complex() else new)
@@ -172,53 +184,10 @@ def _step_joined(rows: list[Row], method: Method, scaling: Scaling) -> None:
         olds["step"] = [row.state["step"] for row in rows]
     joined = Row(first.group, join(weights), join(grads), {key: join(olds[key]) for key in olds})
     noise = _joined_noise(rows, joined, sizes) if REMAINDER in olds else None
-    weight, state = _stepped(joined, method, scaling, _pace(joined, method, sizes), noise)
+    weight, state = stepped(joined, method, scaling, pace_of(joined, method, sizes), noise)
     write(weights, weight)
     for key in state:
         write(olds[key], state[key])
-
-
-def _step_sparsely(row: Row, method: Method, scaling: Scaling) -> None:
-    """Takes a dense step on the rows that the gradient or a sparse slot has."""
-    state, indices, grad = dict(row.state), row.grad.indices(), row.grad.values()
-    keys = method.shaped(row)
-    sparse = next((key for key in keys if state[key].is_sparse), None)
-
-    def coo(indices: Tensor, values: Tensor, *, coalesced: bool) -> Tensor:
-        shape = *row.grad.shape[: len(indices)], *values.shape[1:]
-        return torch.sparse_coo_tensor(
-            indices, values, shape, is_coalesced=coalesced, check_invariants=False
-        )
-
-    if sparse is not None:
-        keys.remove(sparse)
-        old = state[sparse].coalesce()
-        # Side by side in a last dimension, so that one coalescing lines the two up.
-        sides = [
-            torch.stack([grad, torch.zeros_like(grad)], -1),
-            torch.stack([torch.zeros_like(old.values()), old.values()], -1),
-        ]
-        indices = torch.cat([indices, old.indices()], 1)
-        both = coo(indices, torch.cat(sides), coalesced=False).coalesce()
-        indices, grad = both.indices(), both.values()[..., 0]
-        # A copy that kept the view's strides would be misread by torch's sparse operations.
-        state[sparse] = old.values().new_empty(grad.shape).copy_(both.values()[..., 1])
-    where = tuple(indices)
-    state |= {key: state[key][where] for key in keys}
-    weight = row.weight[where]
-    _step_alone(row._replace(weight=weight, grad=grad, state=state), method, scaling)
-    for whole, part in [(row.weight, weight), *((row.state[key], state[key]) for key in keys)]:
-        with writing(whole), torch.no_grad():
-            whole[where] = part
-    if sparse is not None:
-        row.state[sparse] = coo(indices, state[sparse], coalesced=True)
-
-
-def moves_by_rows(row: Row, method: Method) -> bool:
-    """False too once a dense gradient has filled a slot that would be sparse."""
-    keys = method.rule.moments(row.group)
-    slots = [slot for slot in method.rule.slots if slot.sparse and slot.key in keys]
-    return method.stays_sparse(row) and all(row.state[slot.key].is_sparse for slot in slots)
 
 
 def _is_plain(tensor: Tensor) -> bool:
@@ -230,7 +199,7 @@ def _is_plain(tensor: Tensor) -> bool:
     )
 
 
-def _count(steps: list[Tensor], found_inf: Tensor | None) -> None:
+def count_steps(steps: list[Tensor], found_inf: Tensor | None) -> None:
     if found_inf is None:
         torch._foreach_add_(steps, 1)
     else:
@@ -241,7 +210,7 @@ def _count(steps: list[Tensor], found_inf: Tensor | None) -> None:
 @torch.no_grad()
 def update_in_torch(rows: list[Row], method: Method, request: Request) -> None:
     scaling = Scaling.of(request)
-    # Rows that are gathered or joined may be long enough for codes, and have none.
+    # Rows that are joined may be long enough for codes, and have none.
     uncoded = method._replace(storage=method.storage._replace(state_bits=None))
     shared = overlapping([row.weight for row in rows])
     joined: dict[object, list[list[Row]]] = {}
@@ -254,9 +223,7 @@ def update_in_torch(rows: list[Row], method: Method, request: Request) -> None:
         numel, limit = row.weight.numel(), at_once(row.weight)
         if "step" in row.state:
             counts.setdefault(row.weight.device, []).append(row.state["step"])
-        if moves_by_rows(row, method):
-            _step_sparsely(row, uncoded, scaling)
-        elif coded or row.offset or i in shared or numel > limit // 4 or not is_plain:
+        if coded or row.offset or i in shared or numel > limit // 4 or not is_plain:
             _step_alone(row, method if coded else uncoded, scaling)
         else:
             if room.get(kind, -1) < numel:
@@ -267,4 +234,4 @@ def update_in_torch(rows: list[Row], method: Method, request: Request) -> None:
     for alike in chain.from_iterable(joined.values()):
         _step_joined(alike, uncoded, scaling)
     for steps in counts.values():
-        _count(steps, scaling.found_inf)
+        count_steps(steps, scaling.found_inf)

@@ -41,6 +41,19 @@ class Runs(NamedTuple):
         return min(len(self.keys), self.cells)
 
 
+class SparseRows(NamedTuple):
+    """A summed gradient, for the update kernels. The binding reads the fields by position."""
+
+    keys: Tensor
+    """The flattened indices, in order. One that repeats the one before it is padding."""
+    values: Tensor
+    """Contiguous, and of the weight's dtype."""
+    cells: int
+    width: int
+    moves_all: bool
+    """Whether the other rows move too, on a gradient of zero. That is only for SGD."""
+
+
 def sum_in_torch(runs: Runs, values: Tensor) -> tuple[Tensor, Tensor]:
     """csrc/cuda/coalesce.cuh in torch's operations. Gives the indices and the sums."""
     keys, ranks = runs.keys, torch.nn.functional.pad(runs.ranks, (1, 0))

@@ -57,7 +57,7 @@ _OPTIONS: dict[str, Any] = {
 }
 
 
-class _Sample:
+class Sample:
     """A new list of ``kinds``. Its numbers are exact in every dtype, and nothing cancels."""
 
     def __init__(self, kernels: Kernels, device: torch.device, kinds: Kinds, many: bool) -> None:
@@ -147,7 +147,7 @@ def _decisions(batch: Batch, device: torch.device) -> Results:
 def _results(kernels: Kernels, device: torch.device, kinds: Kinds, many: bool) -> Results:
     scale, norm = torch.tensor([4.0, 3000.0], dtype=torch.float32, device=device).unbind()
     request = Request(2.0, scale, 15.0, 1000.0)
-    sample = _Sample(kernels, device, kinds, many)
+    sample = Sample(kernels, device, kinds, many)
     for order in KERNEL_ORDERS:
         yield f"norms of order {order:g}", sample.batch.reduce(request._replace(order=order))
     if not many:
@@ -156,16 +156,16 @@ def _results(kernels: Kernels, device: torch.device, kinds: Kinds, many: bool) -
         yield "statistics", sample.batch.stats()
         yield "norm from clip", sample.batch.clip(2.0, 1000.0)
         yield from sample.contents("clip")
-        sample = _Sample(kernels, device, kinds, many)
+        sample = Sample(kernels, device, kinds, many)
     report = sample.batch.run(request)
     yield from ((f"{name} from run", x) for name, x in zip(Report._fields, report, strict=False))
     yield from sample.contents("run")
-    sample = _Sample(kernels, device, kinds, many)
+    sample = Sample(kernels, device, kinds, many)
     sample.batch.transform(request._replace(total_norm=norm))
     yield from sample.contents("transform")
 
 
-def _compare(what: str, got: Tensor, want: Tensor) -> None:
+def compare(what: str, got: Tensor, want: Tensor) -> None:
     if (got.dtype, got.shape) != (want.dtype, want.shape):
         raise AssertionError(
             f"wrong {what}: {got.dtype} {got.shape}, not {want.dtype} {want.shape}"
@@ -190,7 +190,7 @@ def _check(kernels: Kernels, device: torch.device, kinds: Kinds) -> None:
         expected = _results(CpuBatch, torch.device("cpu"), kinds, many)
         results = _results(kernels, device, kinds, many)
         for (what, got), (_, want) in zip(results, expected, strict=True):
-            _compare(what, got, want)
+            compare(what, got, want)
 
 
 @contextmanager
@@ -221,7 +221,7 @@ def join_failure(kernels: Kernels, device: torch.device, order: float) -> str | 
         (tensors,), _ = C.split([tables.to(device)], None, Usage())
         results = kernels(tensors).join_ranks(grid, asserts=False)
         for got, want in zip(results, join_in_torch(tables, grid), strict=True):
-            _compare("norms of the ranks", got, want)
+            compare("norms of the ranks", got, want)
 
     return failure_of(device, check)
 

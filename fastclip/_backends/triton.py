@@ -19,7 +19,7 @@ from fastclip._backends.batch import (
     Update,
     working_dtype,
 )
-from fastclip._backends.runs import Runs
+from fastclip._backends.runs import Runs, SparseRows
 from fastclip._native import C
 
 _OLDEST = (3, 6)
@@ -90,3 +90,6 @@ class TritonBatch(KernelBatch):
 
     def sum_runs(self, runs: Runs, distinct: Tensor) -> None:
         _kernels("coalesce").sum_runs(*self.tensors.sources, runs, distinct)
+
+    def transform_rows(self, request: Request, rows: SparseRows) -> None:
+        _kernels("row_update").transform_rows(self.tensors, request, rows)

@@ -1,13 +1,11 @@
 """Coalescing as a step of its own."""
 
-import torch
 from torch import Tensor
 
 from fastclip._arguments import Tensors, as_list
 from fastclip._backends.batch import Usage
-from fastclip._backends.reference import check_dtype
 from fastclip._lists import warn_if_gradients
-from fastclip._lists.sparse import SPARSE_LAYOUTS, summed, trimmed
+from fastclip._lists.sparse import each_summed, trimmed
 from fastclip._native import C
 
 
@@ -31,9 +29,5 @@ def coalesce_grads_(parameters: Tensors) -> None:
 
 
 def coalesce_(grads: list[Tensor]) -> None:
-    sparse = [grad for grad in grads if grad.layout in SPARSE_LAYOUTS]
-    for grad in sparse:
-        check_dtype(grad, clamps=False)
-    with torch.no_grad():
-        for each in trimmed([summed(grad) for grad in sparse]):
-            each.commit()
+    for each in trimmed(each_summed(grads)):
+        each.commit()

@@ -1,7 +1,8 @@
 """Sparse tensors: sum repeated indices, then treat the stored values as dense tensors."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from math import inf
 from typing import NamedTuple
 
@@ -22,6 +23,7 @@ from fastclip._backends.batch import (
 from fastclip._backends.choice import cpu_kernels_allowed, kernels_for
 from fastclip._backends.cpu import CpuBatch
 from fastclip._backends.memory import check_readable, writing
+from fastclip._backends.reference import check_dtype
 from fastclip._backends.runs import Runs, sum_in_torch
 from fastclip._backends.sparse_check import check_sums, is_proven
 from fastclip._native import C
@@ -115,6 +117,18 @@ def _unflattened(flat: Tensor, sizes: torch.Size) -> Tensor:
     return torch.stack([flat // sizes[d + 1 :].numel() % size for d, size in enumerate(sizes)])
 
 
+def with_every_row(dense: Tensor, sparse_dim: int) -> Tensor:
+    sizes = dense.shape[:sparse_dim]
+    indices = _unflattened(torch.arange(sizes.numel(), device=dense.device), sizes)
+    values = dense.contiguous().view(sizes.numel(), *dense.shape[sparse_dim:])
+    return _coo(indices, values, dense.shape, coalesced=True)
+
+
+def has_every_row(coo: Tensor) -> bool:
+    values = coo._values()
+    return coo.is_coalesced() and values.is_contiguous() and values.numel() == coo.shape.numel()
+
+
 def _sum_by_sorting(coo: Tensor) -> Coalesced:
     sizes = coo.shape[: coo.sparse_dim()]
     runs = Runs.of(flattened(coo), sizes.numel())
@@ -165,6 +179,15 @@ def summed(tensor: Tensor, order: float | None = None) -> Coalesced:
     return Coalesced(tensor, in_layout_of(tensor, distinct.tensor))
 
 
+@torch.no_grad()
+def each_summed(grads: list[Tensor]) -> list[Coalesced]:
+    """Those that are sparse."""
+    sparse = [grad for grad in grads if grad.layout in SPARSE_LAYOUTS]
+    for grad in sparse:
+        check_dtype(grad, clamps=False)
+    return [summed(grad) for grad in sparse]
+
+
 def trimmed(items: list[Coalesced]) -> list[Coalesced]:
     """The same without padding. It waits once for each device."""
     items = list(items)
@@ -183,6 +206,29 @@ def trimmed(items: list[Coalesced]) -> list[Coalesced]:
 
 def coalesce(tensor: Tensor) -> Coalesced:
     return trimmed([summed(tensor)])[0]
+
+
+@contextmanager
+def summed_in_place(grads: list[Tensor]) -> Iterator[None]:
+    """Gives each sparse gradient its sums. Inside the block those with padding count as coalesced,
+    so that a step's norm, update and unscaling share one sort."""
+
+    def mark(grad: Tensor, *, coalesced: bool) -> None:
+        Coalesced(
+            grad, _coo(grad._indices(), grad._values(), grad.shape, coalesced=coalesced)
+        ).commit()
+
+    items = each_summed(grads)
+    try:
+        for item in items:
+            item.commit()
+            if item.ranks is not None:
+                mark(item.original, coalesced=True)
+        yield
+    finally:
+        for item in items:
+            if item.ranks is not None:
+                mark(item.original, coalesced=False)
 
 
 def _with_own_values(tensor: Tensor) -> Tensor:

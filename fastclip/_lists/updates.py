@@ -10,7 +10,8 @@ from fastclip._arguments import is_dtensor
 from fastclip._backends.batch import Batch, Request
 from fastclip._backends.choice import kernels_for
 from fastclip._backends.memory import densified, overlapping
-from fastclip._backends.reference_update import at_once, moves_by_rows, pieces, update_in_torch
+from fastclip._backends.reference_update import at_once, pieces, update_in_torch
+from fastclip._lists.tables import step_table, with_dense_slots
 from fastclip._native import C
 from fastclip._rules import Method, Row
 from fastclip._torch import local
@@ -47,7 +48,7 @@ def _batches(rows: list[Row], method: Method) -> tuple[list[Batch], list[int]]:
 
 
 def _only_its_gradient_is_odd(row: Row, method: Method) -> bool:
-    if type(row.grad) is not Tensor or moves_by_rows(row, method):
+    if type(row.grad) is not Tensor:
         return False
     lists, _ = C.split_updates([row._replace(grad=row.weight)], method)
     return any(map(kernels_for, lists))
@@ -99,6 +100,10 @@ class Updates:
         odd: list[Row] = []
         others: list[Row] = []
         for row in map(self.rows.__getitem__, self.rest):
+            if row.grad.is_sparse and step_table(
+                row := with_dense_slots(row), self.method, request
+            ):
+                continue
             (odd if _only_its_gradient_is_odd(row, self.method) else others).append(row)
         for rows in _staged(odd, self.method):
             batches, rest = _batches(rows, self.method)

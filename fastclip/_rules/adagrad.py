@@ -24,5 +24,4 @@ ADAGRAD = Rule(
     torch_class=torch.optim.Adagrad,
     pace=_pace,
     advance=_advance,
-    takes_rows=True,
 )

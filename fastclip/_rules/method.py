@@ -2,7 +2,6 @@
 
 from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor
 
 from fastclip._rules.rule import Rule
@@ -10,7 +9,7 @@ from fastclip._rules.storage import CODED_FROM, MASTER, Form, Storage
 
 
 class Row(NamedTuple):
-    """One parameter's part in a step. A sparse gradient is coalesced."""
+    """One parameter's part in a step. A sparse gradient has been summed."""
 
     group: dict[str, Any]
     weight: Tensor
@@ -32,7 +31,7 @@ class Method(NamedTuple):
     def form_of(self, row: Row) -> Form:
         """The binding decides the same way. A piece after the first may be short."""
         is_long = row.weight.numel() >= CODED_FROM or row.offset > 0
-        may_code = is_long and bool(self.rule.moments(row.group)) and not self.stays_sparse(row)
+        may_code = is_long and bool(self.rule.moments(row.group))
         return self.storage.form_of(row.weight, may_code=may_code)
 
     def shaped(self, row: Row) -> list[str]:
@@ -40,7 +39,8 @@ class Method(NamedTuple):
         extra = self.storage.extra(row.weight)
         return self.rule.moments(row.group) + ([] if extra is None else [extra])
 
-    def stays_sparse(self, row: Row) -> bool:
-        """Whether only the rows that have had a gradient move."""
-        by_rows = row.grad.layout == torch.sparse_coo and row.grad.sparse_dim() > 0
-        return by_rows and self.rule.takes_rows and row.group["weight_decay"] == 0
+    def moves_all(self, group: dict[str, Any]) -> bool:
+        """Whether a sparse gradient also moves the rows that it does not hold."""
+        decay = group["weight_decay"]
+        decays = isinstance(decay, Tensor) or decay != 0
+        return self.rule.moves_all and (decays or bool(self.rule.moments(group)))

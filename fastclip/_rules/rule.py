@@ -24,7 +24,7 @@ class Slot(NamedTuple):
     starts_at: str | None = None
     """The option that has its first value, if that is not zero."""
     sparse: bool = False
-    """Whether sparse gradients make it a sparse tensor, whose rows move at every step."""
+    """Whether torch's class makes it a sparse tensor for a sparse gradient."""
 
 
 class Rule(NamedTuple):
@@ -43,8 +43,8 @@ class Rule(NamedTuple):
     advance: Callable[[Tensor, Tensor, dict[str, Tensor], Pace], Tensor]
     """From the weight, the clipped gradient and the slots in use to the new weight. It puts the new
     slots in the dictionary, and writes to no tensor."""
-    takes_rows: bool = False
-    """Whether, without weight decay, a sparse gradient leaves other rows alone."""
+    moves_all: bool = False
+    """Whether a sparse gradient stands for its dense form. Otherwise only its own rows move."""
     first_step_needs: str | None = None
     """The option under which new slots come with a ``step``, though the rule can do without."""
 

@@ -29,6 +29,6 @@ SGD = Rule(
     torch_class=torch.optim.SGD,
     pace=_pace,
     advance=_advance,
-    takes_rows=True,
+    moves_all=True,
     first_step_needs="dampening",
 )

@@ -11,6 +11,7 @@ from fastclip._backends.gpu import is_capturing
 from fastclip._backends.memory import check_readable, check_writable, densified, in_memory_order
 from fastclip._backends.reference import check_dtype
 from fastclip._backends.reference_update import at_once
+from fastclip._lists.sparse import has_every_row, with_every_row
 from fastclip._rules import MASTER, REMAINDER, SCALES, Form, Method, Row, Slot, compact
 from fastclip._rules.compact import BLOCK
 from fastclip._rules.storage import CODED_FROM, HALVES
@@ -155,19 +156,17 @@ def _slots(row: Row, method: Method, form: Form) -> State:
         return _encoded(values, weight, method)
     for slot in slots:
         value, dtype = values[slot.key], _slot_dtype(weight, form)
-        sparse = slot.sparse and method.stays_sparse(row)
+        # As torch's own class has it. With every row, its values are dense for the kernels.
+        sparse = slot.sparse and method.storage.as_torch and row.grad.is_sparse
+        sparse = sparse and getattr(value, "is_sparse", True)
         if not isinstance(value, Tensor):
             start = value * (1 + 1j if weight.is_complex() else 1)
-            value = (
-                torch.zeros_like(row.grad, dtype=dtype)
-                if sparse
-                else torch.full_like(weight, start, dtype=dtype)
-            )
-        elif sparse and value.is_sparse:
-            value = value.to(weight.device, dtype)
+            value = torch.full_like(weight, start, dtype=dtype)
+        elif sparse and has_every_row(value) and value.device == weight.device:
+            continue
         else:
             value = _laid_out(value, weight, value.dtype if method.storage.as_torch else dtype)
-        values[slot.key] = value
+        values[slot.key] = with_every_row(value, row.grad.sparse_dim()) if sparse else value
     return values | {SCALES: None}
 
 
@@ -271,7 +270,7 @@ def loaded(saved: State, weight: Tensor, method: Method) -> State:
 
 
 def _coded_again(values: State, weight: Tensor, method: Method) -> State:
-    """Nothing if that would round them. A step then does, unless its gradient is sparse."""
+    """Nothing if that would round them. A step then does."""
     may_code = local(weight).numel() >= CODED_FROM and not weight.is_meta
     if method.storage.form_of(weight, may_code=may_code) != Form.CODED or not values:
         return {}

@@ -12,8 +12,8 @@ from fastclip._arguments import is_dtensor
 from fastclip._backends.batch import Limits, Report, Request, Usage
 from fastclip._backends.choice import kernels_for
 from fastclip._backends.cpu import CpuBatch
-from fastclip._clip.coalesce import coalesce_
 from fastclip._lists import batch_of
+from fastclip._lists.sparse import summed_in_place
 from fastclip._lists.updates import Updates
 from fastclip._native import C
 from fastclip._policy.groups import Groups, has_limit, limits_of, parameters_in, parts_of
@@ -54,7 +54,10 @@ def step(
     if tensors is None or kernels is None or (measures and limits and kernels is not CpuBatch):
         # Only ranks with no state take that step, so they must not wait for the others in it.
         measures = measures and bool(state or not _torch.is_making_state())
-        _step_by_rows(groups, state, method, policy, limits, scale, found_inf, measures=measures)
+        with summed_in_place(_sparse_grads(groups, method)):
+            _step_by_rows(
+                groups, state, method, policy, limits, scale, found_inf, measures=measures
+            )
     elif not measures:
         policy.findings = None
         kernels(tensors).transform(Request(scale=scale, found_inf=found_inf))
@@ -67,6 +70,11 @@ def step(
             policy.findings = C.cpu_run(tensors, request)
         else:
             policy.findings = C.cpu_run_groups(tensors, request, groups, limits)
+
+
+def _sparse_grads(groups: Groups, method: Method) -> list[Tensor]:
+    tables = [p for p in parameters_in(groups) if p.grad is not None and p.grad.is_sparse]
+    return [p.grad for p in tables if p.grad is not None and not is_opaque(p, method)]
 
 
 def _rows(groups: Groups, state: State) -> dict[Tensor, Row]:
@@ -107,7 +115,6 @@ def _step_by_rows(
     opaque = {weight: rows.pop(weight) for weight in list(rows) if is_opaque(weight, method)}
     ordered = list(rows.values())
     updates = Updates(ordered, method)
-    coalesce_([ordered[i].grad for i in updates.rest])
     mends = [(ordered[i], new) for i in updates.rest if (new := mended(ordered[i], method))]
     usage = policy.usage._replace(writes=False, widens=True)
     batches = [policy.batch(part, usage) for part in parts] if measures else []

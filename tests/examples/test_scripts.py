@@ -25,6 +25,19 @@ def test_the_demo_clips_and_its_losses_agree():
     assert float(gap) < 1e-4
 
 
+def test_the_recommender_learns_as_under_torchs_two_optimizers():
+    report = run("examples/recommender.py", "--rows=100", "--batch=256", "--steps=30")
+    ours, theirs = (map(float, each) for each in re.findall(r"loss (\S+) to (\S+)", report))
+    (first, last), expected = ours, tuple(theirs)
+    assert last < 0.9 * first
+    assert (first, last) == pytest.approx(expected, rel=0.02)
+
+
+def test_the_sparse_benchmark_prints_its_tables():
+    report = run("-m", "bench.sparse", "--rows", "1000", "--lookups=64", "--seconds=0")
+    assert len(re.findall(r"^\|.*x\*\*", report, re.MULTILINE)) == 4
+
+
 def test_the_spike_plot(tmp_path):
     pytest.importorskip("matplotlib")
     report = run("examples/spike.py", "--steps=4", f"--out={tmp_path / 'spike.png'}")

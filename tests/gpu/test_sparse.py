@@ -33,6 +33,8 @@ def give(weights, rows, values):
 def test_nothing_waits(backend):
     weights, batch = model(), lookups()
     clipper = fastclip.Clipper(weights, 1.0, clip_value=0.5)
+    adam = fastclip.optim.AdamW(weights, max_norm=1.0, state_bits=8)
+    sgd = fastclip.optim.SGD(weights, momentum=0.9, max_norm=1.0)
 
     def calls():
         for call in (
@@ -41,6 +43,8 @@ def test_nothing_waits(backend):
             lambda: fastclip.clip_grad_value_(weights, 1.0),
             lambda: fastclip.grad_stats({"table": weights[0]}),
             clipper.clip_,
+            adam.step,
+            sgd.step,
         ):
             give(weights, *batch)
             call()
@@ -63,6 +67,22 @@ def test_a_captured_clip_follows_new_rows(backend):
         graph.replay()
         assert_norm(norm, norm64([dense]))
         assert_rounded(weights[0].grad, dense / (norm64([dense]) + 1e-6))
+
+
+def test_a_captured_step_follows_new_rows(backend):
+    runs, static, graph = [model(), model()], lookups(), torch.cuda.CUDAGraph()
+    captured, eager = (fastclip.optim.AdamW(each, max_norm=1.0) for each in runs)
+    for weights, optimizer in zip(runs, (captured, eager), strict=True):
+        give(weights, *static)
+        optimizer.step()
+    give(runs[0], *static)
+    with torch.cuda.graph(graph):
+        captured.step()
+    for power in (1, 3, 1000):
+        give(runs[1], *(old.copy_(new) for old, new in zip(static, lookups(power), strict=True)))
+        graph.replay()
+        eager.step()
+        assert_same(runs[0], runs[1])
 
 
 @pytest.mark.parametrize("power", [3, 1000])

@@ -4,6 +4,7 @@
 
 #include "buffers.h"
 #include "cpu/decide.h"
+#include "cpu/row_update.h"
 
 using namespace fastclip;
 
@@ -220,6 +221,41 @@ void check_list(Kind kind, int rule, std::vector<int64_t> sizes) {
   }
 }
 
+// A step on some rows, against the dense step that `check_list` has checked.
+void check_rows(Kind kind, int rule, int64_t cells, int64_t width) {
+  Updates updates{{}, {random_options(rule)}, rule};
+  Tensors before(kind, cells * width, rule, updates.groups[0], 0);
+  const int64_t bytes = width * item_size(kind.grad);
+  std::vector<int64_t> keys;
+  std::vector<char> values;
+  for (int64_t row = 0; row < cells; ++row) {
+    char* own = before.grad.bytes.data() + row * bytes;
+    if (coin()) {
+      keys.push_back(row), values.insert(values.end(), own, own + bytes);
+    } else {
+      std::fill_n(own, bytes, 0);
+    }
+  }
+  keys.shrink_to_fit(), values.shrink_to_fit();
+  Tensors dense = before, sparse = before;
+  const SparseRows rows{keys.data(), values.data(), static_cast<int64_t>(keys.size()),
+                        cells,       width,         rule == kSgd && coin()};
+  updates.parameters = {dense.parameter()};
+  cpu::Schedule({dense.entry()}).update(updates, {1, 1, false, false, {}});
+  updates.parameters = {sparse.parameter()};
+  cpu::update_rows(updates, rows, {});
+  CHECK(sparse.steps.bytes == dense.steps.bytes);
+  for (int64_t i = 0; i < cells * width; ++i) {
+    const bool moves = rows.moves_all || std::binary_search(keys.begin(), keys.end(), i / width);
+    Tensors& expected = moves ? dense : before;
+    CHECK(near(sparse.value(i), expected.value(i), 0));
+    for (int k = 0; k < kMaxSlots; ++k) {
+      CHECK((sparse.is_coded() && width % kBlock) ||
+            near(sparse.slot(k, i), expected.slot(k, i), 0));
+    }
+  }
+}
+
 struct ScalarPercentile {
   Percentile rule;
   size_t window;
@@ -331,6 +367,8 @@ int main() {
         for (int64_t n = rule; n < 33; n += Rules::kCount) {
           check_list(kind, rule, {n, 33 + n, 66 + n, 1});
         }
+        if (kind.grad != kind.weight) continue;
+        for (int64_t width : {1, 7, 32, 45}) check_rows(kind, rule, 70, width);
       }
       check_list(kind, rng() % Rules::kCount, {kChunk + 77, 0, 5, kChunk / 2});
     }

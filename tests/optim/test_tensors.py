@@ -2,7 +2,6 @@
 
 import copy
 from itertools import accumulate
-from math import nan
 
 import pytest
 import torch
@@ -14,57 +13,8 @@ import fastclip
 from fastclip._backends import reference_update
 from fastclip._backends.memory import densified
 from fastclip._lists import updates
-from tests.optim.twins import MASTER, NAMES, fill, held, ours, theirs, train, weights
+from tests.optim.twins import NAMES, fill, held, ours, theirs, train, weights
 from tests.oracle import REALS, assert_same, scaler_at
-
-
-def sparse_grad(weight, step):
-    generator = torch.Generator().manual_seed(step)
-    rows = torch.randint(len(weight), (1, 16), generator=generator)  # Some are repeated.
-    values = torch.randn(16, *weight.shape[1:], generator=generator).to(weight.dtype)
-    return torch.sparse_coo_tensor(rows, values, weight.shape, check_invariants=True)
-
-
-@pytest.mark.parametrize(
-    ("name", "options"),
-    [
-        ("AdamW", {}),
-        ("SGD", {"momentum": 0}),
-        ("SGD", {"nesterov": True, "maximize": True}),
-        ("SGD", {"dampening": 0.5}),
-        ("SGD", {"weight_decay": 0.1}),
-        ("RMSprop", {"momentum": 0.5}),
-        ("Adagrad", {"lr_decay": 0.1}),
-        ("Adagrad", {"weight_decay": 0.1}),
-    ],
-    ids=str,
-)
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
-def test_a_sparse_gradient_gets_the_dense_update(name, options, dtype):
-    shapes = (30, 3), (5,)
-    mine = ours(name, weights(dtype, shapes), max_norm=1.0, master_weights=True, **options)
-    base = theirs(name, [nn.Parameter(p.detach().float().clone()) for p in held(mine)], **options)
-    table = held(mine)[0]
-    for step, kind in enumerate(["nan", "sparse", "sparse", "nan", "sparse", "dense", "sparse"]):
-        fill(mine, step)
-        if kind != "dense":
-            table.grad = sparse_grad(table, step) * (nan if kind == "nan" else 1)
-        mine.step()
-        if kind != "nan":
-            for twin, weight in zip(held(base), held(mine), strict=True):
-                twin.grad = weight.grad.to_dense().float()
-            nn.utils.clip_grad_norm_(held(base), 1.0)
-            base.step()
-        assert_close([mine.state.get(p, {}).get(MASTER, p).float() for p in held(mine)], held(base))
-
-
-def test_a_sparse_momentum_holds_each_row_once():
-    (table,) = weights(shapes=[(50, 2)])
-    optimizer = ours("SGD", [table])
-    for step in range(300):
-        table.grad = sparse_grad(table, step)
-        optimizer.step()
-    assert optimizer.state[table]["momentum_buffer"]._nnz() == 50
 
 
 @pytest.mark.parametrize("lazy", ["", "weight", "grad"])
@@ -264,11 +214,13 @@ def test_odd_gradients_and_tied_weights_stay_on_the_kernels(monkeypatch):
     assert not parameters[2].any() and not parameters[3].any()
 
 
-@pytest.mark.parametrize(("name", "options"), [("Adagrad", {}), ("SGD", {"momentum": 0})], ids=str)
+@pytest.mark.parametrize(("name", "options"), [("AdamW", {}), ("SGD", {"momentum": 0.9})], ids=str)
 def test_a_sparse_gradient_costs_only_its_rows(name, options):
     (table,) = weights(shapes=[(100_000, 8)])
     optimizer = ours(name, [table], max_norm=1.0, **options)
-    table.grad = sparse_grad(table, 0)
+    table.grad = torch.sparse_coo_tensor(
+        [[5, 9, 5]], torch.ones(3, 8), table.shape, check_invariants=True
+    )
     optimizer.step()
     assert peak_bytes(optimizer.step) < table.nbytes / 100
 

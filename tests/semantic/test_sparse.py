@@ -17,7 +17,10 @@ from tests.oracle import (
     wide,
 )
 
-pytestmark = pytest.mark.filterwarnings("ignore:Sparse .* tensor support is in beta")
+# A kernel that fails its self-check must not hide behind torch's operations.
+pytestmark = pytest.mark.filterwarnings(
+    "ignore:Sparse .* tensor support is in beta", "error:fastclip uses torch"
+)
 
 
 def coo(indices, values, shape, device):
@@ -200,6 +203,7 @@ def test_a_device_is_never_read():
     assert fastclip.clip_grad_norm_(parameters_for(grads[:1]), 1.0).is_meta
     fastclip.clip_grad_value_(parameters_for(grads[1:]), 1.0)
     assert grads[1]._values().shape == (3, 4)
+    fastclip.optim.Adam([table_for(grads[0])], max_norm=1.0).step()
 
 
 def test_inference_mode_gradient(target):

@@ -346,7 +346,13 @@ void update_with_codes(const Stretch& whole, const Pace<float>& pace) {
       Own::widen(static_cast<typename Own::Byte*>(whole.slots[slot.value]) + i, scales + slot.value,
                  Rule::kSlots, at.numel, values[slot.value]);
     });
+    int16_t before[kMaxSlots][kBlock];
+    for (int k = 0; k < kMaxSlots && at.resting; ++k) std::memcpy(before[k], values[k], 2 * kBlock);
     step_at_random<Rule, W>(at, pace, noise);
+    for (uint32_t rest = at.resting; rest; rest &= rest - 1) {
+      const int lane = __builtin_ctz(rest);
+      for (int k = 0; k < Rule::kSlots; ++k) values[k][lane] = before[k][lane];
+    }
     for_each_slot<Rule>(pace, [&](auto slot) FASTCLIP_INLINE_LAMBDA {
       using Own = Codes<(Rule::kSquares >> slot.value & 1) != 0>;
       Own::narrow(static_cast<typename Own::Byte*>(whole.slots[slot.value]) + i,

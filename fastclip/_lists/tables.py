@@ -1,0 +1,49 @@
+"""An optimizer's step on a table whose gradient is sparse."""
+
+from torch import Tensor
+
+from fastclip._backends.batch import Request
+from fastclip._backends.choice import kernels_for
+from fastclip._backends.cpu import CpuBatch
+from fastclip._backends.reference_rows import update_rows_in_torch
+from fastclip._backends.runs import SparseRows
+from fastclip._backends.sparse_check import check_rows, is_proven
+from fastclip._lists.sparse import flattened, has_every_row
+from fastclip._native import C
+from fastclip._rules import Method, Row
+
+
+def with_dense_slots(row: Row) -> Row:
+    """With views in place of sparse slots that hold every row."""
+    sparse = {key: x for key, x in row.state.items() if isinstance(x, Tensor) and x.is_sparse}
+    views = {key: x._values().view(x.shape) for key, x in sparse.items() if has_every_row(x)}
+    return row._replace(state=row.state | views) if views else row
+
+
+def _on_kernels(row: Row, method: Method, request: Request) -> bool:
+    weight, grad = row.weight, row.grad
+    values = grad._values()
+    is_alike = (values.dtype, grad.shape) == (weight.dtype, weight.shape) and not values.is_neg()
+    if not (is_alike and type(grad) is Tensor and weight.is_contiguous() and weight.numel()):
+        return False
+    lists, _ = C.split_updates([row._replace(grad=weight)], method)
+    if not lists or (kernels := kernels_for(lists[0])) is None:
+        return False
+    moves_all, cells = method.moves_all(row.group), grad.shape[: grad.sparse_dim()].numel()
+    case = weight.device, lists[0].kinds, moves_all
+    if kernels is not CpuBatch and not is_proven(check_rows, kernels, *case):
+        return False
+    keys = flattened(grad).contiguous()
+    rows = SparseRows(keys, values, cells, weight.numel() // cells, moves_all)
+    kernels(lists[0]).transform_rows(request, rows)
+    return True
+
+
+def step_table(row: Row, method: Method, request: Request) -> bool:
+    """The gradient has each index once, but for padding. False if it has to be made dense."""
+    if _on_kernels(row, method, request):
+        return True
+    if method.moves_all(row.group):
+        return False
+    update_rows_in_torch(row, flattened(row.grad).contiguous(), method, request)
+    return True
