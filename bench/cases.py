@@ -153,34 +153,6 @@ def sparse(width: int, rows: int, draw: Callable[[torch.Tensor], torch.Tensor]) 
     )
 
 
-def adamw(data: Gradients) -> Case:
-    """A fused AdamW step: alone, after each clip, and with either way to apply the factor."""
-    for parameter in data.parameters:
-        nn.init.normal_(parameter)
-    optimizer, limit = torch.optim.AdamW(data.parameters, fused=True), data.norm / 2
-
-    def theirs() -> None:
-        utils.clip_grad_norm_(data.parameters, limit)
-        optimizer.step()
-
-    def handed() -> None:
-        total_norm = fastclip.get_total_norm(data.grads)
-        vars(optimizer)["grad_scale"] = ((total_norm + 1e-6) / limit).clamp(min=1.0)
-        if total_norm < math.inf:
-            optimizer.step()
-        del vars(optimizer)["grad_scale"]
-
-    clipper = fastclip.Clipper(optimizer, limit)
-    contenders: dict[str, Callable[[], object]] = {
-        "step alone": optimizer.step,
-        "torch": theirs,
-        "fastclip": clipper.step,
-        "factor written": lambda: clipper.step(clipper.clip_()),
-        "factor handed over": handed,
-    }
-    return Case(contenders, data.restore)
-
-
 DENSE: dict[str, Callable[[Gradients], Case]] = {
     "clipping": partial(norm, times_the_norm=0.5),
     "under": partial(norm, times_the_norm=1000.0),
@@ -191,7 +163,6 @@ DENSE: dict[str, Callable[[Gradients], Case]] = {
     "percentile": percentile,
     "stats": partial(stats, as_floats=False),
     "logged": partial(stats, as_floats=True),
-    "adamw": adamw,
 }
 SPARSE: dict[str, Callable[[], Case]] = {
     "1M x 64, 65,536 skewed rows": partial(sparse, 64, 65_536, lambda u: (1e6**u - 1) / (1e6 - 1)),

@@ -43,9 +43,6 @@ class Row:
         rate = self.info["bytes"] * (3 if self.case == "clipping" else 1) / self.ours.median / 1e9
         return f"{rate:.0f} GB/s, {self.best('limit').median / self.ours.median:.0%}"
 
-    def added(self, name: str) -> str:
-        return f"{self.timings[name].median / self.timings['step alone'].median - 1:+.0%}"
-
 
 def _table(title: str, header: list[str], lines: Iterable[Iterable[object]]) -> str:
     body = [[str(cell) for cell in line] for line in lines]
@@ -78,25 +75,6 @@ def tables(rows: list[Row]) -> str:
         _grid("clip_grad_value_", of(*clamped), lambda row: f"{row.dtype}, {clamped[row.case]}"),
         _grid("Other work", of(*OTHER_WORK), lambda row: OTHER_WORK[row.case]),
         _table("Sparse", ["Gradient", *times], ([r.workload, *r.times()] for r in of("sparse"))),
-        _table(
-            "Added to a fused AdamW step",
-            [
-                "Workload",
-                "Step alone",
-                "torch's clip",
-                "`Clipper.step`",
-                "Always writing",
-                "Always handing over",
-            ],
-            (
-                [
-                    r.workload,
-                    r.timings["step alone"],
-                    *map(r.added, ("torch", "fastclip", "factor written", "factor handed over")),
-                ]
-                for r in of("adamw")
-            ),
-        ),
         _table(
             "Against torch.compile of torch's clip",
             ["Workload", "torch", "torch, compiled", "fastclip"],
