@@ -21,10 +21,11 @@ enum class Form : uint8_t {
 // The elements that share a scale.
 constexpr int kBlock = 32;
 
-// About twice the noise that random rounding keeps up in a slow average. For the forms that round
-// to the nearest, it is float32's last place.
+// About twice the noise that random rounding keeps up in a slow average, and the same for any
+// 16-bit slots. For wider ones it is their last place.
 FASTCLIP_HOST_DEVICE constexpr double roughness_of(Form form, DType dtype) {
-  if (form >= Form::remainder) return form == Form::coded ? 0.25 : 0.0625;
+  if (form == Form::coded) return 0.25;
+  if (form != Form::master && dtype < DType::float32) return 0.0625;
   return dtype == DType::float64 ? 0x1p-53 : 0x1p-24;
 }
 

@@ -13,8 +13,8 @@ BLOCK = tl.constexpr(32)
 
 
 @triton.constexpr_function
-def roughness_of(form: int, is_wide: bool) -> float:
-    return (2.0**-53 if is_wide else 2.0**-24, 2.0**-24, 0.0625, 0.25)[form]
+def roughness_of(form: int, dtype: int) -> float:
+    return ((0.0625, 0.0625, 2.0**-24, 2.0**-53)[dtype], 2.0**-24, 0.0625, 0.25)[form]
 
 
 @triton.jit

@@ -13,7 +13,6 @@ from .elements import (
     BYTE,
     FLOAT16,
     FLOAT32,
-    FLOAT64,
     item_size,
     narrow,
     pointer,
@@ -159,7 +158,7 @@ def step(
 
     # Two products, because a large loss scale times a small factor leaves float32's range.
     grad = clamped(grad * inv_scale, limit) * factor
-    roughness = tl.full((), roughness_of(FORM, WEIGHT == FLOAT64), grad.dtype)
+    roughness = tl.full((), roughness_of(FORM, WEIGHT), grad.dtype)
     before = weight, slots
     weight, slots = rules.advance((grad, weight, slots, numbers, used, roughness), RULE)
     if len(span) > 2 and FORM == CODED:

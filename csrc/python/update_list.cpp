@@ -195,12 +195,13 @@ class Builder {
     return fits;
   }
 
-  // False for options that only a GPU knows, besides `lr`.
+  // False for None, and for options that only a GPU knows, besides `lr`.
   bool read(const Row& row) {
     bool known = true;
     const auto number = [&](py::handle value) -> double {
       if (PyFloat_CheckExact(value.ptr())) return PyFloat_AS_DOUBLE(value.ptr());
-      if (value.is_none() || PyBool_Check(value.ptr())) return value.ptr() == Py_True;
+      if (PyBool_Check(value.ptr())) return value.ptr() == Py_True;
+      known &= !value.is_none();
       known &= !PyObject_TypeCheck(value.ptr(), torch.tensor) || value.attr("is_cpu").cast<bool>();
       return known ? static_cast<double>(py::float_(owned(value))) : 0;
     };
@@ -210,8 +211,7 @@ class Builder {
     options.first_pair = static_cast<uint32_t>(row.offset / 2);
     int count = 0;
     const auto put = [&](py::handle value) {
-      if (count == kMaxOwnOptions) throw py::value_error("a group has too many numbers");
-      options.own[count++] = number(value);
+      if (count++ < kMaxOwnOptions) options.own[count - 1] = number(value);
     };
     for (int i = 3; i < PyTuple_GET_SIZE(rule_.options.ptr()); ++i) {
       const py::object value = option(i);
@@ -219,6 +219,9 @@ class Builder {
           PyFloat_Check(value.ptr()) || !PySequence_Check(value.ptr()) || py::len_hint(value) != 2;
       if (single) put(value);
       for (int j = 0; j < 2 && !single; ++j) put(checked(PySequence_GetItem(value.ptr(), j)));
+    }
+    if (count != Rules::kOptions[rule_.code]) {
+      throw py::value_error("a group's `betas` must be a pair, and each other option one number");
     }
     for (int i = 0; i < rule_.slot_count; ++i) {
       const py::handle needs = rule_.slots[i].needs;

@@ -6,7 +6,7 @@ namespace fastclip {
 
 struct Adam {
   static constexpr const char* kName = "adam";
-  enum Option { kBeta1, kBeta2, kEpsilon, kAmsgrad, kDecoupled };
+  enum Option { kBeta1, kBeta2, kEpsilon, kAmsgrad, kDecoupled, kOptions };
   enum Slot { kMean, kSquare, kLargest, kSlots };
   enum Number { kShrink, kKeep1, kTake1, kKeep2, kTake2, kRate, kInvRootBias, kEps };
   static constexpr int kAlways = 1 << kMean | 1 << kSquare, kSquares = 1 << kSquare | 1 << kLargest;

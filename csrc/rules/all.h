@@ -12,6 +12,7 @@ template <class... Each>
 struct RuleList {
   static constexpr int kCount = sizeof...(Each);
   static constexpr const char* kNames[] = {Each::kName...};
+  static constexpr int kOptions[] = {Each::kOptions...};
 
   // Calls `visit` with a value of the rule.
   template <class Visit>

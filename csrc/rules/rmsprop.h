@@ -6,7 +6,7 @@ namespace fastclip {
 
 struct RmsProp {
   static constexpr const char* kName = "rmsprop";
-  enum Option { kAlpha, kEpsilon, kMomentum, kCentered };
+  enum Option { kAlpha, kEpsilon, kMomentum, kCentered, kOptions };
   enum Slot { kSquare, kBuffer, kMean, kSlots };
   enum Number { kKeep, kTake, kEps, kCarry, kRate };
   static constexpr int kAlways = 1 << kSquare, kSquares = 1 << kSquare;

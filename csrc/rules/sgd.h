@@ -6,7 +6,7 @@ namespace fastclip {
 
 struct Sgd {
   static constexpr const char* kName = "sgd";
-  enum Option { kMomentum, kDampening, kNesterov };
+  enum Option { kMomentum, kDampening, kNesterov, kOptions };
   enum Slot { kBuffer, kSlots };
   enum Number { kKeep, kTake, kLooksAhead, kRate };
   static constexpr int kAlways = 0, kSquares = 0;

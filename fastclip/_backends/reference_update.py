@@ -44,7 +44,7 @@ def pace_of(row: Row, method: Method, sizes: list[int] | None) -> dict[str, Any]
         return number if sizes is None or number.dim() == 0 else _spread(number, sizes)
 
     options = {key: option(row.group[key]) for key in method.rule.options}
-    options["roughness"] = method.form_of(row).roughness(dtype)
+    options["roughness"] = method.form_of(row).roughness(row.weight.dtype)
     steps = row.state["step"].to(widest(device)) if "step" in row.state else None
     return {key: narrowed(x) for key, x in (options | method.rule.pace(options, steps)).items()}
 

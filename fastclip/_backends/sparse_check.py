@@ -20,7 +20,7 @@ _passed: dict[tuple[object, ...], bool] = {}
 def check_sums(kernels: Kernels, device: torch.device, dtype: torch.dtype) -> None:
     """Short runs and one of several tiles, in narrow rows and in rows of whole vectors."""
     flat = (torch.arange(300, device="cpu") * 37 % 211 - 100).clamp(min=3)
-    for width in (3, 48):
+    for width in (3, 10, 48):
         values = (torch.arange(300 * width, device="cpu") % 59).view(300, width).to(dtype)
         runs = Runs.of(flat.to(device), 200)
         distinct = runs.keys.new_empty(runs.capacity)

@@ -25,7 +25,11 @@ class Form(IntEnum):
     CODED = 3
 
     def roughness(self, dtype: torch.dtype) -> float:
-        return {Form.REMAINDER: 0.0625, Form.CODED: 0.25}.get(self, torch.finfo(dtype).eps / 2)
+        """``dtype`` is the weight's."""
+        if self is Form.CODED:
+            return 0.25
+        last_place = torch.finfo(torch.float32 if self is Form.MASTER else dtype).eps / 2
+        return 0.0625 if last_place > 2**-24 else last_place
 
 
 class Storage(NamedTuple):

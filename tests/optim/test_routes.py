@@ -194,3 +194,21 @@ def test_a_parameter_in_two_optimizers_is_clipped_once_by_its_first_group():
     model().backward()
     assert fastclip.Clipper(optimizers).clip_().group_norms.tolist() == [5, 0]
     assert_close(model.weight.grad, THREE_FOUR / 2)
+
+
+@pytest.mark.parametrize(
+    "option", [{"betas": 0.9}, {"betas": None}, {"eps": None}, {"eps": (1e-8, 1.0)}], ids=str
+)
+def test_a_groups_option_of_the_wrong_kind_moves_nothing(option):
+    weight = nn.Parameter(torch.ones(2))
+    weight.grad = torch.tensor([0.0, 1.0])
+    with pytest.raises((TypeError, ValueError)):
+        fastclip.optim.Adam([{"params": [weight], **option}]).step()
+    assert weight.tolist() == [1, 1]
+
+
+def test_a_switch_may_be_none():
+    weight = nn.Parameter(torch.ones(1))
+    weight.grad = torch.ones(1)
+    fastclip.optim.SGD([weight], 0.5, momentum=0.5, nesterov=None).step()
+    assert weight.tolist() == [0.5]

@@ -208,6 +208,15 @@ def test_centered_rmsprop_does_not_divide_by_its_rounding(target, bits):
     assert take(optimizer, weight, [torch.linspace(0.1, 1, LONG)] * 10).abs().max() < 10 * 5e-3
 
 
+def test_nor_does_it_on_torchs_16_bit_state(target):
+    weight = filled(target, 0.0)
+    clipper = fastclip.Clipper(torch.optim.RMSprop([weight], 1e-3, alpha=0.3, centered=True))
+    weight.grad = torch.linspace(0.1, 1, LONG).to(weight)
+    for _ in range(10):
+        clipper.step()
+    assert weight.abs().max() < 10 * 5e-3
+
+
 def test_weights_that_share_memory_get_both_updates_or_are_refused(target):
     def tied(**options):
         a, b = (filled(target, 1.0, numel=1) for _ in range(2))
