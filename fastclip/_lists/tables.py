@@ -23,7 +23,7 @@ def with_dense_slots(row: Row) -> Row:
 def _on_kernels(row: Row, method: Method, request: Request) -> bool:
     weight, grad = row.weight, row.grad
     values = grad._values()
-    is_alike = (values.dtype, grad.shape) == (weight.dtype, weight.shape) and not values.is_neg()
+    is_alike = values.dtype == weight.dtype and not values.is_neg()
     if not (is_alike and type(grad) is Tensor and weight.is_contiguous() and weight.numel()):
         return False
     lists, _ = C.split_updates([row._replace(grad=weight)], method)

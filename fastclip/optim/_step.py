@@ -73,8 +73,17 @@ def step(
 
 
 def _sparse_grads(groups: Groups, method: Method) -> list[Tensor]:
-    tables = [p for p in parameters_in(groups) if p.grad is not None and p.grad.is_sparse]
-    return [p.grad for p in tables if p.grad is not None and not is_opaque(p, method)]
+    grads = []
+    for weight in parameters_in(groups):
+        if (grad := weight.grad) is None or not grad.is_sparse or is_opaque(weight, method):
+            continue
+        if grad.shape != weight.shape:
+            raise ValueError(
+                f"a parameter of shape {tuple(weight.shape)} has a sparse gradient of shape "
+                f"{tuple(grad.shape)}. Was it resized after backward()?"
+            )
+        grads.append(grad)
+    return grads
 
 
 def _rows(groups: Groups, state: State) -> dict[Tensor, Row]:

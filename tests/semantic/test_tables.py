@@ -238,6 +238,14 @@ def test_an_index_out_of_range_is_refused_before_any_write(target, index, coales
     assert not any(table.any() for table in tables)
 
 
+def test_a_table_that_was_resized_after_backward_is_refused():
+    tables = [table_for(torch.ones(2)), table_for(coo([[1]], torch.ones(1, 2), (3, 2), "cpu"))]
+    tables[1].data = torch.zeros(3, 4)
+    with pytest.raises(ValueError, match="resized after backward"):
+        fastclip.optim.Adam(tables).step()
+    assert not any(table.any() for table in tables)
+
+
 @pytest.mark.parametrize("shape", [(), (4,)], ids=str)
 def test_complex_tables_and_those_with_no_sparse_dimension(target, shape):
     indices = torch.ones(len(shape), 2, dtype=torch.int64)
