@@ -6,7 +6,7 @@ namespace fastclip {
 
 struct Adagrad {
   static constexpr const char* kName = "adagrad";
-  enum Option { kLrDecay, kEpsilon, kOptions };
+  enum Option { kLrDecay, kEpsilon, kFirstSum, kOptions };
   enum Slot { kSum, kSlots };
   enum Number { kEps, kRate };
   static constexpr int kAlways = 1 << kSum, kSquares = 1 << kSum;
