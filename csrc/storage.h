@@ -38,7 +38,7 @@ FASTCLIP_ALWAYS_INLINE To bit_cast(const From& from) {
 }
 
 // MurmurHash3's finalizer. Elements 2i and 2i + 1 get the halves of mixed(stream + i), low first.
-// All of an element's roundings share its 16 bits, since each needs only to be right on average.
+// An element's weight and slots share its 16 bits, since each needs only to be right on average.
 template <class U>
 FASTCLIP_ALWAYS_INLINE U mixed(U x) {
   x = (x ^ x >> 16) * 0x85ebca6bu;
@@ -48,6 +48,13 @@ FASTCLIP_ALWAYS_INLINE U mixed(U x) {
 
 FASTCLIP_ALWAYS_INLINE uint32_t stream_of(float steps, uint32_t place, uint32_t first_pair) {
   return mixed(mixed(bit_cast<uint32_t>(steps)) + (place & 0xffff) + 1) + first_pair;
+}
+
+// Five bits for a code. Its bfloat16 has been rounded with `noise` already, and neighbouring values
+// of that must not all undo the first rounding. So they are spread by the golden ratio.
+template <class U>
+FASTCLIP_ALWAYS_INLINE U code_noise(U noise) {
+  return (noise * 40503) >> 11 & 31;
 }
 
 // With a NaN's low bits cleared, so that no rounding can carry it into another number.
@@ -97,8 +104,9 @@ FASTCLIP_ALWAYS_INLINE U parted(V x, U noise) {
 template <bool kSquares>
 struct Code {
   static constexpr int kTop = kSquares ? 255 : 127;
-  static constexpr int kKnee = (kSquares ? 12 : 6) * 128;
-  // 27.5 octaves for squares, and about their root for the others.
+  static constexpr int kKnee = (kSquares ? 12 : 4) * 128;
+  // 27.5 octaves for squares. The others have 19.5, six more than their root, because an average
+  // leaves zero by a small share of the gradient.
   static constexpr int kDeepest = (kTop - 1) * 32 - 3 * kKnee;
 
   // `top` is the block's scale times 128.

@@ -1,6 +1,7 @@
 // An optimizer's step, for the CPU and CUDA alike: a rule, applied to tensors in some storage.
 #pragma once
 
+#include <cmath>
 #include <vector>
 
 #include "rules/all.h"
@@ -46,10 +47,11 @@ FASTCLIP_HOST_DEVICE void set_pace(Pace<double>& pace, const Options& options, d
 }
 
 FASTCLIP_HOST_DEVICE inline Pace<float> narrowed(const Pace<double>& p) {
-  using F = float;
-  Pace<F> pace{F(p.inv_scale), F(p.clip_value), F(p.factor), F(p.decay), F(p.roughness), {},
-               p.slots,        p.rescales,      p.decays};
-  for (int i = 0; i < kPaceNumbers; ++i) pace.own[i] = F(p.own[i]);
+  // A NaN's low bits would reach the weights, and a rounding could carry them into a number.
+  const auto f = [](double x) { return x == x ? float(x) : NAN; };
+  Pace<float> pace{f(p.inv_scale), f(p.clip_value), f(p.factor), f(p.decay), f(p.roughness), {},
+                   p.slots,        p.rescales,      p.decays};
+  for (int i = 0; i < kPaceNumbers; ++i) pace.own[i] = f(p.own[i]);
   return pace;
 }
 

@@ -102,7 +102,7 @@ def in_blocks(x: tl.tensor) -> tl.tensor:
 @triton.jit
 def decoded(byte: tl.tensor, scales: tl.tensor, SQUARES: tl.constexpr) -> tl.tensor:
     TOP: tl.constexpr = 255 if SQUARES else 127
-    KNEE: tl.constexpr = (12 if SQUARES else 6) * 128
+    KNEE: tl.constexpr = (12 if SQUARES else 4) * 128
     code = in_blocks(byte if SQUARES else byte.to(tl.int8, bitcast=True)).to(tl.int32)
     steps = TOP - tl.abs(code)
     size = (scales.to(tl.int32) << 7)[:, None] - tl.maximum(steps << 3, (steps << 5) - 3 * KNEE)
@@ -116,14 +116,15 @@ def encoded(
 ) -> tuple[tl.tensor, tl.tensor]:
     """The codes and the scales for bfloat16's ``bits``."""
     TOP: tl.constexpr = 255 if SQUARES else 127
-    KNEE: tl.constexpr = (12 if SQUARES else 6) * 128
+    KNEE: tl.constexpr = (12 if SQUARES else 4) * 128
     DEEPEST: tl.constexpr = (TOP - 1) * 32 - 3 * KNEE
     value = in_blocks(bits).to(tl.int32)
     size = value & 0x7FFF
     scales = tl.minimum((tl.max(size, 1) + 127) >> 7, 255)
     top = (scales << 7)[:, None]
     held = tl.minimum(tl.maximum(top - size, 0), DEEPEST)
-    fine = tl.minimum(held << 2, held + 3 * KNEE) + (in_blocks(noise).to(tl.int32) & 31)
+    carry = (in_blocks(noise) * 40503 >> 11 & 31).to(tl.int32)
+    fine = tl.minimum(held << 2, held + 3 * KNEE) + carry
     code = TOP - (fine >> 5)
     if SQUARES:
         code = tl.where(size != 0, code, 0)

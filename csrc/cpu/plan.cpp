@@ -54,7 +54,7 @@ void Plan::step(const Entry& grad, const Parameter& parameter, int64_t offset, i
     if (scales) scales += count / kBlock * slots_;
     stream += static_cast<uint32_t>(count / 2);
   };
-  const auto run_on = [&](void* const* each, int64_t count) {
+  const auto run_on = [&](void* const* each, int64_t count, uint32_t resting) {
     run({each[0],
          each[1],
          each[2],
@@ -62,16 +62,17 @@ void Plan::step(const Entry& grad, const Parameter& parameter, int64_t offset, i
          scales,
          count,
          stream,
-         grad.src_dtype != parameter.dtype});
+         grad.src_dtype != parameter.dtype,
+         resting});
   };
 
   const int64_t unit = form == Form::coded ? kBlock : kernels_.pack;
   const int64_t rest = numel & (unit - 1);
   skip(offset);
-  if (numel > rest) run_on(at, numel - rest);
+  if (numel > rest) run_on(at, numel - rest, 0);
   if (!rest) return;
 
-  // The tail is stepped in a copy. Repeating its first element adds nothing to a block's scale.
+  // The tail is stepped in a copy. The padding rests at zero, and adds nothing to a block's scale.
   skip(numel - rest);
   alignas(64) char padded[kTensors][kBlock * sizeof(double)];
   void* copies[kTensors];
@@ -80,11 +81,8 @@ void Plan::step(const Entry& grad, const Parameter& parameter, int64_t offset, i
     if (!at[i]) continue;
     std::memset(padded[i], 0, unit * sizes[i]);
     std::memcpy(padded[i], at[i], rest * sizes[i]);
-    for (int64_t lane = rest; lane < unit && scales; ++lane) {
-      std::memcpy(padded[i] + lane * sizes[i], at[i], sizes[i]);
-    }
   }
-  run_on(copies, unit);
+  run_on(copies, unit, ~0u << rest);
   for (int i = 1; i < kTensors; ++i) {
     if (at[i]) std::memcpy(at[i], padded[i], rest * sizes[i]);
   }

@@ -250,7 +250,7 @@ struct CompactStepper {
 #pragma unroll
         for (int i = 0; i < kCount; ++i) {
           const int code =
-              Code<kSquares>::template of<Math, int>(size(i), above << 7, noise(i) & 31);
+              Code<kSquares>::template of<Math, int>(size(i), above << 7, code_noise(noise(i)));
           slots[k].set(i, uint32_t(!kSquares && rounded[k][i] >> 31 ? -code : code) << 24);
         }
         if (inside) slots[k].store(tensors[kFirstSlot + k], at);

@@ -36,6 +36,8 @@ def _step(row: Row, keys: Tensor, method: Method, scaling: Scaling) -> None:
     state = dict(row.state)
     if form == Form.CODED:
         blocks, scales = at // BLOCK, row.state[SCALES].view(-1, len(method.rule.slots))
+        if len(blocks) > len(scales):  # As a transposed table's elements may have a block each.
+            blocks = torch.arange(len(scales), device=keys.device)
         at = blocks[:, None] * BLOCK + torch.arange(BLOCK, device=keys.device)
         at, state[SCALES] = at.view(-1).clamp(max=weight.numel() - 1), scales[blocks].view(-1)
     else:  # The copies may be long enough for codes.

@@ -71,7 +71,7 @@ def rounded_at_random(x: Tensor, noise: Tensor) -> Tensor:
 
 def _code(*, squares: bool) -> tuple[int, int]:
     """The top code, and the depth of the knee."""
-    return (255, 12 * 128) if squares else (127, 6 * 128)
+    return (255, 12 * 128) if squares else (127, 4 * 128)
 
 
 def code_dtype(*, squares: bool) -> torch.dtype:
@@ -106,7 +106,7 @@ def encoded(values: Tensor, noise: Tensor | None, *, squares: bool) -> tuple[Ten
     scales = size.amax(1).clamp(max=0x7F80) + 127 >> 7
     above = (scales << 7)[:, None]
     held = (above - size).clamp(0, deepest)
-    carry = 16 if noise is None else in_blocks((noise & 31).short())
+    carry = 16 if noise is None else in_blocks((noise * 40503 >> 11 & 31).short())
     code = top - (torch.minimum(held << 2, held + 3 * knee) + carry >> 5)
     if squares:
         code = code * (size != 0)

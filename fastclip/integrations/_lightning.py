@@ -103,7 +103,7 @@ class LightningTakeover(Takeover):
                 "several optimizers", "give them to a fastclip.Clipper in `training_step` instead"
             )
         (optimizer,), scaler = trainer.optimizers, getattr(trainer.precision_plugin, "scaler", None)
-        if run.optimizer is not optimizer:
+        if not run.holds(optimizer):
             # Only FSDP1's wrapper is needed, and DDP's would show in the parameters' names.
             is_fsdp1 = hasattr(trainer.model, "sharding_strategy")
             run.attach(optimizer, trainer.model if is_fsdp1 else trainer.lightning_module, scaler)

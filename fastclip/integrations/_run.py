@@ -28,6 +28,13 @@ def is_set(option: str, value: Any) -> bool:
     return float(value) != 2 if option == "norm_type" else value is not None
 
 
+def _loses_updates(held: Held) -> bool:
+    """Whether it is torch's form of one of our optimizers, and trains 16-bit weights."""
+    return type(held.core) in RULES and any(
+        each.itemsize == 2 and each.requires_grad for each in parameters_in(held.groups())
+    )
+
+
 class _ModelClipper(Clipper):
     """It names parameters as the model does."""
 
@@ -93,6 +100,10 @@ class Run:
         self.judge.borrow({})
         self.optimizer, self.judge, self.policy.process_group = None, self.policy, None
 
+    def holds(self, optimizer: Any) -> bool:
+        """False for a new optimizer, and once 16-bit weights have begun to train under torch's."""
+        return optimizer is self.optimizer and not _loses_updates(self.held)
+
     def attach(self, optimizer: Any, model: Module, scaler: GradScaler | None) -> bool:
         """``scaler`` is the trainer's. True if the optimizer has now become one of ours."""
         self._detach()
@@ -100,15 +111,16 @@ class Run:
         parameters = parameters_in(held.groups())
         check_optimizer(held.inner, parameters)
         self.group, self.clipper = fsdp1_group(model, parameters), None
-        has_halves = any(each.dtype.itemsize == 2 for each in parameters if each.requires_grad)
         chosen = {name: value for name, value in self.storage.items() if value}
-        if converts := type(held.core) in RULES and bool(has_halves or chosen):
+        if converts := _loses_updates(held) or (type(held.core) in RULES and bool(chosen)):
             make_ours(held.core, **chosen)
             held = Held(optimizer)
         elif any(getattr(held.ours, name, None) != value for name, value in chosen.items()):
             raise refusal(
-                f"{type(held.core).__name__} and `{min(chosen)}`",
-                "use torch's Adam, AdamW, SGD, RMSprop or Adagrad, or give it to the optimizer",
+                f"`{min(chosen)}` over this {type(held.core).__name__}",
+                "give that option to the optimizer, which is fastclip's"
+                if held.ours
+                else "use exactly torch's Adam, AdamW, SGD, RMSprop or Adagrad",
             )
         if held.ours is not None and held.ours._policy.measures:
             if names := [f"`{name}`" for name, x in self.policy.options.items() if is_set(name, x)]:

@@ -123,7 +123,7 @@ class ClipCallback(Takeover, TrainerCallback):  # type: ignore[misc]
 
     def _follow(self, run: Run) -> bool:
         """Gets in front of the Trainer's optimizer, which may be replaced in mid-run."""
-        if (optimizer := run.trainer.optimizer) is run.optimizer:
+        if run.holds(optimizer := run.trainer.optimizer):
             return False
         is_converted = run.attach(optimizer, run.trainer.model, getattr(optimizer, "scaler", None))
         run.on_optimizer.add(optimizer, "step", self._while_listed(self._take_step))

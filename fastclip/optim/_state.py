@@ -77,7 +77,9 @@ def _check_codes(codes: Tensor, scales: Tensor, slot: Slot) -> None:
     blocks = int(scales.nonzero().max()) + 1 if scales.any() else 0
     own = in_memory_order(local(codes)).reshape(-1)
     in_step = compact.is_in_step(own, squares=slot.squares)
-    if len(in_step) < blocks or not in_step.all() or own[blocks * BLOCK :].any():
+    in_use = compact.in_blocks(own).any(1)
+    has_moved = len(in_use) < blocks or own[blocks * BLOCK :].any() or not in_step.all()
+    if has_moved or (own.any() and (scales[:blocks] != 0)[~in_use[:blocks]].any()):
         raise ValueError(
             f"under state_bits=8, {slot.key!r} holds codes whose blocks share a scale, and its "
             "elements have been removed or moved. Only zeros may be appended to it: make other "

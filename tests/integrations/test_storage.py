@@ -35,6 +35,23 @@ def test_a_bfloat16_weight_trains_under_torchs_adamw(run):
     assert weights.tolist() == pytest.approx([0.97, 1, 1, 0.97], abs=2**-8)
 
 
+class Thawing(Net):
+    def __init__(self):
+        super().__init__()
+        self.b.weight = nn.Parameter(torch.ones(2, dtype=torch.bfloat16), requires_grad=False)
+
+    def forward(self, x):
+        loss = super().forward(x)
+        self.b.weight.requires_grad_(bool(self.a.weight.any()))
+        return loss
+
+
+def test_so_does_one_that_is_unfrozen_in_mid_run(run):
+    optimizer = partial(torch.optim.Adam, lr=1e-3)
+    weights = run(run.ClipCallback(), [1] * 22, optimizer=optimizer, net=Thawing)
+    assert weights.tolist() == pytest.approx([-0.022, 0, 1, 0.98], abs=2**-8)
+
+
 @pytest.mark.parametrize(
     ("dtype", "options", "moments"),
     [

@@ -133,8 +133,8 @@ bool holds_slot(Tensors& after, int k, int64_t i, double expected) {
   if (after.form < Form::remainder) return holds(after.slots[k], i, expected);
   if (!after.is_coded()) return is_beside(after.slot(k, i), expected, 0x1p-7);
   const double depth = after.scale(k, i) - 127 - std::log2(std::abs(expected));
-  const int knee = after.squares(k) ? 12 : 6;
-  if (depth > 2 * knee + 1) return std::abs(after.slot(k, i)) <= 2 * std::abs(expected);
+  const int knee = after.squares(k) ? 12 : 4, deepest = after.squares(k) ? 25 : 19;
+  if (depth > deepest) return std::abs(after.slot(k, i)) <= 2 * std::abs(expected);
   return is_beside(after.slot(k, i), expected, depth < knee ? 0x1p-4 : 0x1p-2);
 }
 

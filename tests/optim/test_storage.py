@@ -171,7 +171,10 @@ def test_a_parameter_that_is_grown_by_hand_keeps_training(storage, keys, rows):
 
 
 def test_codes_that_have_lost_their_scales_are_refused():
-    for change in (lambda x, _: x[100:], lambda x, _: x.roll(5, 0).float()):
+    def pruned_and_grown(x, _):
+        return torch.cat([x[32:], torch.zeros_like(x[:64])])
+
+    for change in (lambda x, _: x[100:], lambda x, _: x.roll(5, 0).float(), pruned_and_grown):
         optimizer = ours("Adam", weights(shapes=[(2000, 3)]), **CODED)
         train(optimizer, range(2))
         edit(optimizer, change)

@@ -137,7 +137,8 @@ def test_the_remainder_is_right_on_average(target, dtype, start, spacing, share)
 @both_widths
 def test_a_moment_is_right_on_average_at_every_depth(target, name, key, options, bits):
     """Each block has one element of each size, down to where the codes end."""
-    sizes = 0.93 * torch.logspace(0, -13, 32, base=2) * torch.tensor([1.0, -1.0]).repeat(16)
+    knee, deepest = (-4, -19) if name == "SGD" else (-6, -13)
+    sizes = 0.93 * torch.logspace(0, deepest, 32, base=2) * torch.tensor([1.0, -1.0]).repeat(16)
     weight = filled(target, 0.0, numel=8 * LONG)
     weight.grad_dtype, weight.grad = None, sizes.repeat(LONG // 4).to(target.device)
     optimizer = getattr(fastclip.optim, name)([weight], state_bits=bits, **options)
@@ -145,7 +146,7 @@ def test_a_moment_is_right_on_average_at_every_depth(target, name, key, options,
     columns = wide(saved(optimizer)[weight][key]).view(-1, 32).unbind(1)
     for column, size in zip(columns, sizes.tolist(), strict=True):
         expected = size if name == "SGD" else size**2
-        share = 2**-7 if bits is None else 1 / 16 if abs(size) > 2**-6 else 1 / 4
+        share = 2**-7 if bits is None else 1 / 16 if abs(size) > 2**knee else 1 / 4
         assert (column - expected).abs().max() <= share * abs(expected)
         assert_mean(column, expected, share * abs(expected))
 
@@ -199,6 +200,43 @@ def test_a_tiny_gradient_beside_large_ones_steps_no_further_than_in_float32(targ
     ratios = paths[0] / paths[1]
     assert ratios[small].max() < 2
     assert ratios[~small].mean().item() == pytest.approx(1, abs=0.03)
+
+
+@pytest.mark.parametrize(("name", "options"), [("Adam", {}), ("SGD", {"momentum": 0.9})])
+def test_a_small_moment_beside_large_ones_leaves_zero(target, name, options):
+    long_runs_only(target)
+    weights = [filled(target, 0.0, torch.float32) for _ in range(2)]
+    small = torch.arange(LONG) % 32 != 0
+    grads = [torch.where(small, 0, 1.0)] * 30 + [torch.where(small, 5e-4, 1.0)] * 30
+    ours = getattr(fastclip.optim, name)(weights[:1], 1e-3, state_bits=8, **options)
+    theirs = getattr(torch.optim, name)(weights[1:], 1e-3, **options)
+    ratios = take(ours, weights[0], grads) / take(theirs, weights[1], grads)
+    assert ratios[small].mean().item() == pytest.approx(1, abs=0.1)
+
+
+def test_an_8_bit_sum_keeps_its_small_terms_on_average(target):
+    long_runs_only(target)
+    weight = filled(target, 0.0, torch.float32, 2**18)
+    optimizer = fastclip.optim.Adagrad([weight], initial_accumulator_value=1, state_bits=8)
+    take(optimizer, weight, [2.0**-9] * 10)
+    gained = wide(saved(optimizer)[weight]["sum"]).mean().item() - 1
+    assert gained == pytest.approx(10 * 2.0**-18, rel=0.3)
+
+
+def test_a_short_block_has_the_scale_of_its_own_elements(target):
+    weights = [filled(target, 0.0, torch.float32, 4097) for _ in range(4)]
+    optimizer = fastclip.optim.SGD(weights, momentum=0.9, state_bits=8)
+    for weight in weights:
+        weight.grad = torch.full_like(weight, 1 + 2**-10)  # One in eight rounds up, past 2^0.
+    optimizer.step()
+    assert min(optimizer.state[each]["block_scales"][-1] for each in weights) == 127
+
+
+def test_a_rate_of_any_nan_shows_in_the_weights(target):
+    weight = filled(target, 1.0)
+    optimizer = fastclip.optim.SGD([weight])
+    optimizer.param_groups[0]["lr"] = torch.tensor(2**31 - 1).int().view(torch.float32)
+    assert take(optimizer, weight, [1.0]).isnan().all()
 
 
 @both_widths

@@ -136,7 +136,7 @@ def test_8_bit_moments_rest_while_their_blocks_other_rows_move(target, width):
     optimizer.step()
     before = saved(optimizer) | {"weight": table.detach().clone()}
     rows, rests = torch.tensor([0, 7, 4098]), [1, 6, 8, 4097, 4099]
-    for size in (8.0, 8.0, 0.0, 0.0):  # The blocks' scales grow.
+    for size in (4.0, 4.0, 0.0, 0.0):  # The blocks' scales grow, but not past the codes' knee.
         table.grad = coo(rows[None], torch.full((3, width), size), table.shape, target.device)
         optimizer.step()
     for key, value in (saved(optimizer) | {"weight": table.detach()}).items():

@@ -320,8 +320,8 @@ struct Codes {
       for (int lane = 0; lane < kBlock; lane += kPackLanes) {
         const int i = block * kBlock + lane;
         const Halves value = load<Halves>(values + i);
-        const Halves code =
-            Code<kSquares>::template of<Math>(value & kSize, top, load<Halves>(noise + i) & 31);
+        const Halves own = (Halves)code_noise(load<Unsigned>(noise + i));
+        const Halves code = Code<kSquares>::template of<Math>(value & kSize, top, own);
         store_bytes(codes + i, kSquares ? code : with_sign_of(code, value));
       }
     }
