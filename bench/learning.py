@@ -1,6 +1,6 @@
-"""The runs, timings and figures of docs/training-agents.md. Needs the rl extra.
+"""The runs, timings and figures of docs/training-agents.md. Needs minatar, and the extras rl, sb3.
 
-python bench/learning.py train runs [NAME ...]   # trains what is unfinished, resuming if it can
+python bench/learning.py train runs [NAME ...]   # trains what is unfinished, and then reports
 python bench/learning.py report runs             # prints the tables, and draws the figures
 python bench/learning.py updates                 # times one update of each method
 python bench/learning.py ranks                   # steps a second, on one rank and on two
@@ -8,6 +8,8 @@ python bench/learning.py ranks                   # steps a second, on one rank a
 
 import argparse
 import csv
+import fnmatch
+import math
 import statistics
 import subprocess
 import sys
@@ -18,24 +20,22 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
-from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from numpy.typing import NDArray
 
 ROOT = Path(__file__).resolve().parents[1]
 EXAMPLE = str(ROOT / "examples/train_policy.py")
-sys.path.insert(0, str(ROOT / "examples"))
+sys.path[:0] = [str(ROOT / "examples"), str(ROOT)]
 
 from policy import checkpoint  # noqa: E402
-from policy.environments import Environments  # noqa: E402
 from policy.rollout import collect  # noqa: E402
 from policy.settings import Settings, parse  # noqa: E402
 from policy.trainer import Trainer  # noqa: E402
 
+from bench import agents  # noqa: E402
+
 METHODS_SHOWN = {
     "rat": ("RAT", ""),
-    "none": ("RAT, no memory", "--memory=none"),
-    "kaczmarz": ("RAT, Kaczmarz memory", "--memory=kaczmarz"),
     "shared-rat": ("Shared RAT", "--shared"),
     "ppo": ("PPO", "--algo=ppo"),
     "shared-ppo": ("Shared PPO", "--algo=ppo --shared"),
@@ -44,42 +44,60 @@ METHODS_SHOWN = {
     "ekfac": ("EKFAC", "--algo=ekfac"),
     "diag": ("Diagonal Fisher", "--algo=diag"),
 }
-MEMORIES = ("rat", "none", "kaczmarz")
-CHEETAH, ANT, BREAKOUT = "HalfCheetah-v5", "Ant-v4", "MinAtar/Breakout-v1"
-TASKS = {CHEETAH: "halfcheetah", ANT: "ant", BREAKOUT: "breakout"}
-MILLION = 1_000_000
+CHEETAH, ANT, MILLION = "HalfCheetah-v5", "Ant-v4", 1_000_000
+TASKS = {
+    "cartpole": ("CartPole-v1", 60_000),
+    "acrobot": ("Acrobot-v1", 100_000),
+    "pendulum": ("Pendulum-v1", 200_000),
+    "hopper": ("Hopper-v5", 300_000),
+    "halfcheetah": (CHEETAH, MILLION),
+    "ant": ("Ant-v5", 500_000),
+    "breakout": ("MinAtar/Breakout-v1", MILLION),
+}
+SEEDS = 101, 102, 103  # The defaults were chosen on others.
 
 
 class Run(NamedTuple):
+    """It is the example's if it has flags, and otherwise Stable-Baselines3's."""
+
     method: str
-    seed: int = 0
     env: str = CHEETAH
     steps: int = MILLION
-    tuning: str = ""
+    seed: int = 0
+    example: str | None = None
 
     def flags(self) -> list[str]:
         # One thread a run makes its CPU time what its wall time would be on an idle core.
-        given = f"--published --threads=1 --env={self.env} --seed={self.seed} --steps={self.steps}"
-        return f"{given} {METHODS_SHOWN[self.method][1]} {self.tuning}".split()
+        given = f"--threads=1 --env={self.env} --seed={self.seed} --steps={self.steps}"
+        return f"{given} --episodes=100 {METHODS_SHOWN[self.method][1]} {self.example}".split()
 
 
+def published(method: str, steps: int = MILLION) -> Run:
+    return Run(method, steps=steps, example="--published")
+
+
+# Runs that differ only in the seed share a name up to its last hyphen.
 RUNS = {
-    "ant": Run("shared-rat", env=ANT, steps=10 * MILLION),
-    **{f"{method}-0": Run(method) for method in METHODS_SHOWN},
-    "shared-rat-0": Run("shared-rat", steps=10 * MILLION),
-    **{f"{method}-{seed}": Run(method, seed) for method in (*MEMORIES, "ppo") for seed in (1, 2)},
-    **{f"breakout-{method}": Run(method, env=BREAKOUT) for method in ("rat", "ppo")},
-    "breakout-tuned-rat": Run("rat", env=BREAKOUT, tuning="--damping=0.001 --lr=0.5"),
+    **{
+        f"sb3-{task}-{method}-{seed}": Run(method, env, steps, seed)
+        for task, (env, steps) in TASKS.items()
+        for seed in SEEDS
+        for method in agents.ALGORITHMS
+    },
+    **{
+        f"shared-{loss}-{seed}": Run("shared-rat", seed=seed, example=f"--value-loss={loss}")
+        for seed in SEEDS
+        for loss in ("adam", "joint")
+    },
+    **{f"example-rat-{seed}": Run("rat", seed=seed, example="") for seed in SEEDS},
+    "long-ant-101": Run("shared-rat", ANT, 10 * MILLION, SEEDS[0], example=""),
+    **{f"published-{method}-0": published(method) for method in METHODS_SHOWN},
+    "published-ant-0": published("shared-rat", 10 * MILLION)._replace(env=ANT),
+    "published-cheetah-0": published("shared-rat", 10 * MILLION),
 }
+DEFAULT_RUNS = ["sb3-*", "shared-*", "example-*", "long-*"]
 
 Curve = dict[str, NDArray[np.float64]]
-
-
-def train(directory: Path, names: list[str]) -> None:
-    for name in names or RUNS:
-        resume = ["--resume"] if (directory / name / checkpoint.NAME).exists() else []
-        flags = [*RUNS[name].flags(), *resume, f"--out={directory / name}"]
-        subprocess.run([sys.executable, EXAMPLE, *flags], check=True)
 
 
 def read(directory: Path) -> Curve:
@@ -88,83 +106,93 @@ def read(directory: Path) -> Curve:
     return {key: np.array([float(row[key]) for row in rows]) for key in rows[0]}
 
 
-def until(curve: Curve, steps: int) -> Curve:
-    """Up to the first rollout that reaches ``steps``."""
-    count = np.searchsorted(curve["step"], steps) + 1
-    return {key: column[:count] for key, column in curve.items()}
+def is_finished(directory: Path, name: str) -> bool:
+    out = directory / name
+    return (out / "progress.csv").exists() and read(out)["step"][-1] >= RUNS[name].steps
 
 
-def random_return(env: str, episodes: int = 1000) -> float:
-    envs, returns = Environments(env, 1, 0), list[float]()
-    envs.action_space.seed(0)
-    while len(returns) < episodes:
-        if envs.step(np.array([envs.action_space.sample()])).ended[0]:
-            returns.append(envs.finished[-1])
-    return statistics.fmean(returns)
+def train_example(run: Run, out: Path, deadline: float) -> None:
+    resume = ["--resume"] if (out / checkpoint.NAME).exists() else []
+    command = [sys.executable, EXAMPLE, *run.flags(), *resume, f"--out={out}"]
+    with subprocess.Popen(command) as process:
+        try:
+            if process.wait(None if deadline == math.inf else deadline - time.monotonic()):
+                sys.exit(f"The run in {out} failed.")
+        except subprocess.TimeoutExpired:
+            process.terminate()  # It finishes its rollout, and saves.
 
 
-def draw(axes: Axes, curve: Curve, x: str, run: Run) -> None:
-    # The mean moves only when episodes end, which on HalfCheetah is every fourth rollout.
-    moved = np.diff(curve["mean_return"], prepend=np.nan) != 0
-    moved[-1] = True
-    unit, text = (1e6, "environment steps (millions)") if x == "step" else (60, "minutes, one core")
-    axes.plot(
-        curve[x][moved] / unit,
-        curve["mean_return"][moved],
-        color=f"C{[*METHODS_SHOWN].index(run.method)}",
-        label=f"{METHODS_SHOWN[run.method][0]} {run.tuning}" if run.seed == 0 else None,
-        linestyle="--" if run.tuning else "-",
-        linewidth=1.3,
-    )
-    axes.set(xlabel=text, ylabel="mean return", title=run.env)
-    axes.grid(alpha=0.3)
+def train(directory: Path, names: list[str], seconds: float) -> None:
+    deadline = time.monotonic() + seconds
+    for name in names:
+        if time.monotonic() < deadline and not is_finished(directory, name):
+            print(f"Training {name}", flush=True)
+            run, out = RUNS[name], directory / name
+            if run.example is None:
+                agents.train(run.method, run.env, run.seed, run.steps, out, deadline)
+            else:
+                train_example(run, out, deadline)
+    print(f"{sum(not is_finished(directory, name) for name in names)} runs are unfinished.")
+
+
+def worst_fall(returns: NDArray[np.float64]) -> float:
+    """The deepest fall from an earlier best, as a share of the run's whole range."""
+    return np.nanmax(np.fmax.accumulate(returns) - returns) / np.ptp(returns[~np.isnan(returns)])
 
 
 def report(directory: Path, images: Path) -> None:
-    curves = {n: read(directory / n) for n in RUNS if (directory / n / "progress.csv").exists()}
-    if not curves:
-        sys.exit(f"{directory} holds no runs; start with `learning.py train {directory}`")
-    print("| Run | Steps | Return | Best | Steps to 1,500 | CPU minutes | CPU ms an update |")
-    print("|---" * 7 + "|")
-    for name, whole in curves.items():
-        for curve in (until(whole, steps) for steps in sorted({MILLION, RUNS[name].steps})):
-            passed = curve["step"][curve["mean_return"] >= 1500]
-            print(
-                f"| {name} | {curve['step'][-1]:,.0f} | {curve['mean_return'][-1]:,.1f} "
-                f"| {np.nanmax(curve['mean_return']):,.1f} "
-                f"| {f'{passed[0]:,.0f}' if len(passed) else '-'} "
-                f"| {curve['cpu_s'][-1] / 60:.1f} | {np.median(curve['update_cpu_ms']):.1f} |"
-            )
-    plot(curves, images)
+    """Of the finished runs. It leaves alone the file of a figure that has none."""
+    groups: dict[str, list[Curve]] = {}
+    for name in RUNS:
+        if is_finished(directory, name):
+            groups.setdefault(name.rpartition("-")[0], []).append(read(directory / name))
+    print("| Runs | Steps | Return, by seed | Mean | Worst fall | CPU minutes |")
+    print("|---" * 6 + "|")
+    for name, curves in groups.items():
+        ends = [curve["mean_return"][-1] for curve in curves]
+        print(
+            f"| {name} | {curves[0]['step'][-1]:,.0f} | {'; '.join(f'{x:,.1f}' for x in ends)} "
+            f"| {np.mean(ends):,.1f} | {max(worst_fall(c['mean_return']) for c in curves):.0%} "
+            f"| {np.mean([curve['cpu_s'][-1] for curve in curves]) / 60:.1f} |"
+        )
+    figures = {
+        "sb3": {
+            env: {method.upper(): f"sb3-{task}-{method}" for method in agents.ALGORITHMS}
+            for task, (env, _) in TASKS.items()
+        },
+        "shared": {
+            CHEETAH: {"Own Adam": "shared-adam", "Joint": "shared-joint", "Apart": "example-rat"},
+            ANT: {"Shared RAT": "long-ant", "--published": "published-ant"},
+        },
+        "methods": {CHEETAH: {text: f"published-{m}" for m, (text, _) in METHODS_SHOWN.items()}},
+    }
+    for name, tasks in figures.items():
+        found = {
+            task: {label: groups[group] for label, group in lines.items() if group in groups}
+            for task, lines in tasks.items()
+        }
+        if found := {task: lines for task, lines in found.items() if lines}:
+            images.mkdir(parents=True, exist_ok=True)
+            plot(found).savefig(images / f"learning-{name}.png", dpi=90)
 
 
-def plot(curves: dict[str, Curve], images: Path) -> None:
-    """Draws each figure that has a run, and leaves the others' files alone."""
-    figures: dict[str, Figure] = {}
-
-    def panels(name: str, count: int = 1) -> list[Axes]:
-        if name not in figures:
-            figures[name] = Figure(figsize=(4 * count, 3.8), layout="constrained")
-            figures[name].subplots(1, count, sharey=True)
-        return figures[name].axes
-
-    for name, curve in curves.items():
-        run = RUNS[name]
-        if run.steps > MILLION or run.env != CHEETAH:
-            draw(panels(TASKS[run.env])[0], curve, "step", run)
-        if run.env == CHEETAH and run.method in MEMORIES:
-            draw(panels("memories")[0], curve, "step", run)
-        if run.env == CHEETAH and run.method not in MEMORIES[1:] and run.seed == 0:
-            for axes, x in zip(panels("methods", 2), ("step", "cpu_s"), strict=True):
-                draw(axes, until(curve, MILLION), x, run)
-    if "breakout" in figures:
-        chance = random_return(BREAKOUT)
-        print(f"\nA random policy gets {chance:.2f} on {BREAKOUT}.")
-        panels("breakout")[0].axhline(chance, color="black", linestyle=":", label="Random")
-    images.mkdir(parents=True, exist_ok=True)
-    for name, figure in figures.items():
-        figure.axes[0].legend(fontsize="small")
-        figure.savefig(images / f"learning-{name}.png", dpi=90)
+def plot(tasks: dict[str, dict[str, list[Curve]]]) -> Figure:
+    """A row for each task, by steps and by time: the seeds' mean, from the worst to the best."""
+    figure = Figure(figsize=(9, 0.6 + 2.3 * len(tasks)), layout="constrained")
+    rows = figure.subplots(len(tasks), 2, sharey="row", squeeze=False)
+    units = [("step", 1e3, "thousands of steps"), ("cpu_s", 60, "minutes of one core")]
+    for row, (task, lines) in zip(rows, tasks.items(), strict=True):
+        for axes, (x, unit, text) in zip(row, units, strict=True):
+            for label, curves in lines.items():
+                at = np.mean([curve[x] for curve in curves], 0) / unit
+                returns = np.array([curve["mean_return"] for curve in curves])
+                axes.plot(at, returns.mean(0), label=label)
+                axes.fill_between(at, returns.min(0), returns.max(0), alpha=0.2)
+            axes.set(xlabel=text, title=task)
+            axes.grid(alpha=0.3)
+        row[0].set_ylabel("mean return")
+        row[0].legend(fontsize="small")
+    return figure
 
 
 def time_updates(rounds: int) -> None:
@@ -172,7 +200,7 @@ def time_updates(rounds: int) -> None:
     cases = {}
     for name in METHODS_SHOWN:
         with tempfile.TemporaryDirectory() as out:
-            settings, _, _ = parse([*Run(name).flags(), "--threads=0", f"--out={out}"])
+            settings, _, _ = parse([*published(name).flags(), "--threads=0", f"--out={out}"])
         trainer = Trainer(settings)
         trainer.iterate()  # so that the observations are normalised
         batch = collect(trainer.envs, trainer.actor, trainer.critic, trainer.moments, settings)
@@ -203,7 +231,7 @@ def time_ranks(rounds: int, rollouts: int = 8) -> None:
     rates: dict[int, list[float]] = {1: [], 2: []}
     for count in [*rates] * rounds:
         launch = ["-m", "torch.distributed.run", "--standalone", f"--nproc-per-node={count}"]
-        flags = Run("rat", steps=rollouts * count * Settings().batch_size).flags()
+        flags = published("rat", rollouts * count * Settings().batch_size).flags()
         with tempfile.TemporaryDirectory() as out:
             command = [sys.executable, *launch[: 4 * (count > 1)], EXAMPLE, *flags, f"--out={out}"]
             subprocess.run(command, check=True)
@@ -219,17 +247,27 @@ def main() -> None:
     )
     commands = parser.add_subparsers(dest="command", required=True)
     training, reporting = commands.add_parser("train"), commands.add_parser("report")
-    training.add_argument("directory", type=Path)
-    training.add_argument("names", nargs="*", help=f"of {', '.join(RUNS)} (default: all)")
-    reporting.add_argument("directory", type=Path)
-    reporting.add_argument("--images", type=Path, default=ROOT / "docs/images")
+    for each in (training, reporting):
+        each.add_argument("directory", type=Path)
+        each.add_argument("--images", type=Path, default=ROOT / "docs/images")
+    training.add_argument(
+        "names",
+        nargs="*",
+        default=DEFAULT_RUNS,
+        help=f"names or patterns (default: {' '.join(DEFAULT_RUNS)}) of {', '.join(RUNS)}",
+    )
+    training.add_argument("--seconds", type=float, default=math.inf, help="then save, and stop")
     commands.add_parser("updates").add_argument("--rounds", type=int, default=7)
     commands.add_parser("ranks").add_argument("--rounds", type=int, default=3)
     arguments = parser.parse_args()
     if arguments.command == "train":
-        if unknown := set(arguments.names) - set(RUNS):
-            parser.error(f"no run is named {', '.join(sorted(unknown))}; see train --help")
-        train(arguments.directory, arguments.names)
+        names = {pattern: fnmatch.filter(RUNS, pattern) for pattern in arguments.names}
+        if unknown := [pattern for pattern, found in names.items() if not found]:
+            parser.error(f"no run is named {', '.join(unknown)}; see train --help")
+        chosen = [*dict.fromkeys(name for found in names.values() for name in found)]
+        train(arguments.directory, chosen, arguments.seconds)
+        if all(is_finished(arguments.directory, name) for name in chosen):
+            report(arguments.directory, arguments.images)
     elif arguments.command == "report":
         report(arguments.directory, arguments.images)
     elif arguments.rounds < 1:

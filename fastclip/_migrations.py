@@ -3,16 +3,18 @@
 import math
 import sys
 from collections import namedtuple
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from functools import wraps
 from itertools import product
 from numbers import Real
 from statistics import NormalDist
 from types import ModuleType
-from typing import Any
+from typing import Any, TypeVar, cast
 
 import torch
 
 FORMAT_VERSION = 1
+_Init = TypeVar("_Init", bound=Callable[..., None])
 
 
 def check_format(state: Any, owner: str, key: str, newest: int = FORMAT_VERSION) -> None:
@@ -148,7 +150,43 @@ def optimizer(state: dict[str, Any], key: str) -> dict[str, Any]:
         }
         state["defaults"] |= own["policy"].options | added
         _drop_options(state["param_groups"])
+    if "_damping" in state:  # A RAT with no trust region, whose groups held none of its settings.
+        from fastclip.optim._rat import _Notes
+
+        settings = {name: state.pop(f"_{name}") for name in ("damping", "memory", "decay")}
+        settings["max_kl"] = None
+        for each in (state["defaults"], *state["param_groups"]):
+            each.update(settings)
+        given = frozenset((*settings, "max_norm"))
+        state |= {"_given": given, "_notes": _Notes(has_solved=True)}
     return state
+
+
+def noting_keywords(init: _Init) -> _Init:
+    """Keeps the names of the keywords that RAT was given, for `rat_groups`."""
+
+    @wraps(init)
+    def noting(self: Any, *args: Any, **kwargs: Any) -> None:
+        self._given = frozenset(kwargs)
+        init(self, *args, **kwargs)
+
+    return cast(_Init, noting)
+
+
+def rat_groups(
+    saved: dict[str, Any], settings: dict[str, Any], max_norm: Any, given: frozenset[str]
+) -> tuple[list[dict[str, Any]], Any]:
+    """A RAT state's groups with every setting, and the `max_norm` that its run goes on with.
+
+    A state from before `max_kl` held no setting. Its run had those that the constructor is given,
+    and the defaults of that time. No state holds `max_norm`, so a mark hands that one on.
+    """
+    old = {"max_kl": None, "memory": "gradient", "damping": 0.1, "decay": 0.9}
+    settings = settings | {key: old[key] for key in old.keys() - given}
+    mark, groups = "predates_max_kl", saved["param_groups"]
+    groups = [each if "max_kl" in each else {**each, **settings, mark: True} for each in groups]
+    is_old = groups[0].get(mark) and "max_norm" not in given and max_norm is None
+    return groups, 0.5 if is_old else max_norm
 
 
 def _drop_options(groups: list[dict[str, Any]]) -> None:
@@ -167,6 +205,38 @@ def optimizer_groups(groups: list[dict[str, Any]], key: str) -> Any:
     if isinstance(text, str) and text.startswith('{"format_version": 1,'):
         _drop_options(groups)
     return text
+
+
+def policy_run(state: dict[str, Any]) -> dict[str, Any]:
+    """A checkpoint of examples/train_policy.py, with the settings that its run really had."""
+    version, settings = state["format_version"], state["settings"]
+    if version == 1:
+        state = _policy_run_1(state)
+    if version < 3:
+        settings |= {"clip": "step", "max_lr": 0.0}
+    if version < 5:
+        settings["value_loss"] = "joint"
+        if settings["algo"] == "rat":
+            settings["max_kl"] = math.inf
+        for envs in (each["envs"] for each in (state, *state["other_ranks"])):
+            envs["sticky_actions"] = [0] * len(envs["seeds"])
+    return state
+
+
+def _policy_run_1(state: dict[str, Any]) -> dict[str, Any]:
+    """It had one rank and no CNN, and kept RAT's memory as a vector beside the optimizer."""
+    settings, method = state["settings"], state["method"]
+    settings["memory"] = "gradient" if settings.pop("kaczmarz") else "none"
+    settings |= dict.fromkeys(("shared", "state_std", "tensorboard"), False)
+    settings |= dict.fromkeys(("evaluate", "episodes", "momentum"), 0)
+    settings |= {"flatten": True, "actions": "clip", "max_observation": 10.0}
+    if settings["algo"] == "rat" and (previous := method.pop("previous")) is not None:
+        weights = list(state["actor"].values())
+        parts = previous.split([weight.numel() for weight in weights])
+        method["optimizer"]["state"] = {
+            i: {"applied_gradient": part.view_as(weights[i])} for i, part in enumerate(parts)
+        }
+    return {**state, "other_ranks": []}
 
 
 def register() -> None:

@@ -7,10 +7,12 @@ from typing import Any
 
 import torch
 
+from fastclip._migrations import policy_run
 from policy.errors import writing
 
 NAME = "checkpoint.pt"
-FORMAT_VERSION = 4
+FORMAT_VERSION = 5
+FORMATS = range(1, FORMAT_VERSION + 1)
 
 
 def is_intact(data: bytes) -> bool:
@@ -36,26 +38,6 @@ def load(directory: Path) -> dict[str, Any]:
     if not is_intact(data):
         raise ValueError("it is damaged")
     state = torch.load(io.BytesIO(data), map_location="cpu", weights_only=True)
-    if not isinstance(state, dict) or state.get("format_version") not in (1, 2, 3, FORMAT_VERSION):
+    if not isinstance(state, dict) or state.get("format_version") not in FORMATS:
         raise ValueError(f"it is not a checkpoint of format 1 to {FORMAT_VERSION}")
-    if state["format_version"] == 1:
-        state = from_format_1(state)
-    if state["format_version"] < 3:
-        state["settings"] |= {"clip": "step", "max_lr": 0.0}
-    return state
-
-
-def from_format_1(state: dict[str, Any]) -> dict[str, Any]:
-    """It had one rank and no CNN, and kept RAT's memory as a vector beside the optimizer."""
-    settings, method = state["settings"], state["method"]
-    settings["memory"] = "gradient" if settings.pop("kaczmarz") else "none"
-    settings |= dict.fromkeys(("shared", "state_std", "tensorboard"), False)
-    settings |= dict.fromkeys(("evaluate", "episodes", "momentum"), 0)
-    settings |= {"flatten": True, "actions": "clip", "max_observation": 10.0}
-    if settings["algo"] == "rat" and (previous := method.pop("previous")) is not None:
-        weights = list(state["actor"].values())
-        parts = previous.split([weight.numel() for weight in weights])
-        method["optimizer"]["state"] = {
-            i: {"applied_gradient": part.view_as(weights[i])} for i, part in enumerate(parts)
-        }
-    return {**state, "other_ranks": []}
+    return policy_run(state)

@@ -61,7 +61,8 @@ class Environments:
     """A plain loop, which unlike Gymnasium's vector classes spends no time merging `info` dicts.
 
     Simulators cannot be saved in general. So every episode starts from a seed of its own and
-    its actions are kept: playing them again restores any deterministic task exactly.
+    its actions are kept: playing them again restores any deterministic task exactly. MinAtar
+    sometimes repeats its last action, even the one from before a reset, so that is kept too.
     """
 
     def __init__(self, name: str, count: int, seed: int, settings: Settings = DEFAULTS) -> None:
@@ -74,7 +75,8 @@ class Environments:
         self.observation_space = self.envs[0].observation_space
         self.observations = np.zeros((count, *self.observation_space.shape), np.float32)
         self.rng = np.random.default_rng([seed, ranks.rank()])
-        self.seeds = [0] * count
+        self.games = [env.unwrapped.game for env in self.envs if name.startswith("MinAtar/")]
+        self.seeds, self.sticky_actions = [0] * count, [0] * count
         self.actions: list[list[Any]] = [[] for _ in range(count)]
         self.returns = [0.0] * count
         self.finished: collections.deque[float] = collections.deque(
@@ -92,6 +94,8 @@ class Environments:
     def reset(self, i: int, seed: int | None = None) -> None:
         self.seeds[i] = int(self.rng.integers(2**31)) if seed is None else seed
         self.actions[i], self.returns[i] = [], 0.0
+        if self.games:
+            self.sticky_actions[i] = int(self.games[i].last_action)
         self.observations[i], _ = self.envs[i].reset(seed=self.seeds[i])
 
     def step(self, actions: NDArray[Any]) -> Transition:
@@ -129,6 +133,7 @@ class Environments:
         return {
             "rng": self.rng.bit_generator.state,
             "seeds": list(self.seeds),
+            "sticky_actions": list(self.sticky_actions),
             "actions": [torch.from_numpy(np.array(actions)) for actions in self.actions],
             "finished": list(self.finished),
         }
@@ -136,6 +141,8 @@ class Environments:
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.rng.bit_generator.state = state["rng"]
         self.finished.extend(state["finished"])
+        for i, game in enumerate(self.games):
+            game.last_action = state["sticky_actions"][i]
         for i, (seed, actions) in enumerate(zip(state["seeds"], state["actions"], strict=True)):
             self.reset(i, seed)
             for action in actions.numpy():

@@ -91,6 +91,7 @@ class RAT(Method):
         return fastclip.optim.RAT(
             self.parameters,
             self.settings.lr,
+            max_kl=self.settings.max_kl if self.settings.max_kl < torch.inf else None,
             damping=self.settings.damping,
             max_norm=max_norm,
             memory=memory,

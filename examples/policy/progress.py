@@ -3,6 +3,7 @@
 import csv
 import dataclasses
 import json
+import math
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
@@ -15,9 +16,11 @@ Rows = Sequence[Mapping[str, float]]
 
 
 def write_settings(path: Path, settings: Settings) -> None:
+    """JSON has no infinity, so that is the text which its flag takes."""
+    values = {k: "inf" if v == math.inf else v for k, v in dataclasses.asdict(settings).items()}
     with writing(path):
         path.parent.mkdir(parents=True, exist_ok=True)
-        path.write_text(json.dumps(dataclasses.asdict(settings), indent=2) + "\n")
+        path.write_text(json.dumps(values, indent=2, allow_nan=False) + "\n")
 
 
 def write(path: Path, rows: Rows, start: int) -> None:

@@ -55,10 +55,10 @@ class Trainer:
             space.shape, hidden, self.envs.action_space, state_std=settings.state_std
         )
         self.actor, self.critic = self.actor.to(device), Critic(space.shape, hidden).to(device)
-        if settings.shared:  # The method then trains the critic too, whose optimizer stays idle.
+        if settings.shared:
             self.critic.trunk = self.actor.trunk
-        shared = self.critic if settings.shared else None
-        self.method = METHODS[settings.algo](self.actor, settings, shared)
+        joint = self.critic if settings.is_joint else None  # Its own optimizer then stays idle.
+        self.method = METHODS[settings.algo](self.actor, settings, joint)
         self.critic_optimizer = fastclip.optim.Adam(
             self.critic.parameters(), settings.critic_lr, max_norm=limit(settings.critic_max_norm)
         )
@@ -86,7 +86,7 @@ class Trainer:
         wall, cpu = time.perf_counter(), time.process_time()
         norms = [self.method.update(minibatch) for minibatch in minibatches]
         wall, cpu = time.perf_counter() - wall, time.process_time() - cpu
-        losses = [] if settings.shared else [self.update_critic(each) for each in minibatches]
+        losses = [] if settings.is_joint else [self.update_critic(each) for each in minibatches]
 
         with torch.no_grad():
             after = self.actor(batch.observations)

@@ -1,6 +1,8 @@
 """Randomized Advantage Transformation as an optimizer: the solve's memory, and the replicas."""
 
+import dataclasses
 import inspect
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any, Literal
@@ -11,17 +13,19 @@ from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
 import fastclip
+from fastclip import _migrations, _torch
 from fastclip._arguments import as_number
 from fastclip._backends.batch import Request, group_requests, working_dtype
 from fastclip._backends.memory import check_readable, densified
 from fastclip._backends.reference import Scaling, beside
 from fastclip._clip.flat import new_grad, refuse_dtensor
-from fastclip._policy.groups import limits_of, parameters_in
+from fastclip._policy.groups import Groups, limits_of, parameters_in
 from fastclip._policy.policy import Limit
 from fastclip.optim._base import OPTIONS, signature_with_options
 from fastclip.optim._optimizers import SGD
 from fastclip.optim._state import APPLIED
 from fastclip.optim._step import unscaler
+from fastclip.optim._trust_region import centred, curvature, shortened
 
 if TYPE_CHECKING:
     from torch.distributed import ProcessGroup
@@ -29,6 +33,38 @@ if TYPE_CHECKING:
     from fastclip.per_sample import Jacobian
 
 Memory = Literal["gradient", "kaczmarz"] | None
+_SETTINGS = ("damping", "memory", "decay", "max_kl")
+"""Every group holds the same values of these, so that they are saved as torch's are."""
+
+
+def _checked(damping: float, memory: Memory, decay: float, max_kl: float | None) -> dict[str, Any]:
+    if memory not in ("gradient", "kaczmarz", None):
+        raise ValueError(f'`memory` must be "gradient", "kaczmarz" or None, not {memory!r}')
+    if not 0 <= (decay := as_number(decay, "decay")) <= 1:
+        raise ValueError(f"`decay` must be from 0 to 1, not {decay}")
+    if not 0 < (damping := as_number(damping, "damping")) < torch.inf:
+        raise ValueError(f"`damping` must be positive and finite, not {damping}")
+    if max_kl is not None and not (max_kl := as_number(max_kl, "max_kl")) > 0:
+        raise ValueError(f"`max_kl` must be positive, or None for no trust region, not {max_kl}")
+    return {"damping": damping, "memory": memory, "decay": decay, "max_kl": max_kl}
+
+
+def _check_settings(groups: Groups) -> None:
+    first = _checked(*(groups[0][key] for key in _SETTINGS))
+    for group in groups[1:]:
+        if differing := [key for key in _SETTINGS if group[key] != first[key]]:
+            raise ValueError(f"`{differing[0]}` is for all groups together, but theirs differ")
+
+
+@dataclasses.dataclass
+class _Notes:
+    """What calls leave for a step. It is one object, since a trainer's wrapper of an optimizer
+    keeps for itself any attribute that is assigned."""
+
+    curvature: Tensor | None = None
+    """Of the last solve, if there is a trust region."""
+    has_solved: bool = False
+    has_compared_weights: bool = False
 
 
 def _flat(weights: list[Tensor], parts: list[Tensor | None]) -> Tensor:
@@ -52,14 +88,17 @@ def _like(weight: Tensor, part: Tensor) -> Tensor:
 
 
 class RAT(SGD):
-    """Plain SGD on natural gradients that are solved in sample space. It clips, and remembers.
+    """Plain SGD on natural gradients that are solved in sample space. It has a trust region.
 
-    Below, g is the clipped gradient that the last unskipped step applied, before ``lr``. It is
-    optimizer state, so ``zero_grad`` leaves it alone.
+    Below, g is the gradient of the last unskipped step, after any clip and before ``lr`` and the
+    trust region. It is optimizer state, so ``zero_grad`` leaves it alone.
 
     Args:
         params: the parameters, or groups that each have their own ``lr``.
-        lr: the learning rate.
+        lr: the learning rate, which ``max_kl`` may lower for a step.
+        max_kl: the largest KL divergence that a step may cause, as predicted on the samples of the
+            last solve. It also makes the optimizer skip a step that is not finite. ``None`` turns
+            it off.
         damping: that of :func:`fastclip.rat.solve`.
         max_norm: as for :class:`SGD`. So are ``norm_type``, ``clip_value``, ``skip_above``,
             ``max_skips``, ``process_group``, ``master_weights`` and ``state_bits``.
@@ -78,27 +117,26 @@ class RAT(SGD):
         >>> optimizer.step()
     """
 
-    _for_all_groups = SGD._for_all_groups | {"damping", "memory", "decay", "replica_group"}
+    _for_all_groups = SGD._for_all_groups | {"replica_group"}
+    _given: frozenset[str]
 
+    @_migrations.noting_keywords
     def __init__(
         self,
         params: ParamsT,
-        lr: float | Tensor = 0.05,
+        lr: float | Tensor = 0.1,
         *,
+        max_kl: float | None = 2e-4,
         damping: float = 0.1,
-        max_norm: Limit = 0.5,
-        memory: Memory = "gradient",
+        max_norm: Limit = None,
+        memory: Memory = "kaczmarz",
         decay: float = 0.9,
         replica_group: "ProcessGroup | None" = None,
         **options: Any,
     ) -> None:
         if unknown := {key for key in options.keys() - OPTIONS if options[key]}:  # SGD's are off.
             raise TypeError(f"RAT() got an unexpected keyword argument {min(unknown)!r}")
-        if memory not in ("gradient", "kaczmarz", None):
-            raise ValueError(f'`memory` must be "gradient", "kaczmarz" or None, not {memory!r}')
-        self._memory, self._decay = memory, as_number(decay, "decay")
-        if not 0 <= self._decay <= 1:
-            raise ValueError(f"`decay` must be from 0 to 1, not {decay}")
+        self._first_settings, self._notes = _checked(damping, memory, decay, max_kl), _Notes()
         if replica_group is not None and not isinstance(replica_group, dist.ProcessGroup):
             raise TypeError(
                 "`replica_group` must be a ProcessGroup that this rank is in, "
@@ -106,8 +144,8 @@ class RAT(SGD):
             )
         self._replicas = replica_group if replica_group and replica_group.size() > 1 else None
         super().__init__(params, lr, max_norm=max_norm, **options)
-        self.damping = damping
-        self.defaults.update(memory=memory, decay=decay, replica_group=self._replicas)
+        self.defaults["replica_group"] = self._replicas
+        self._read_settings()
 
     vars(__init__)["__signature__"] = signature_with_options(inspect.signature(__init__))
 
@@ -122,33 +160,65 @@ class RAT(SGD):
 
     @property
     def memory(self) -> Memory:
-        return self._memory
+        return self.param_groups[0]["memory"]
 
     @property
     def decay(self) -> float:
-        return self._decay
+        return self.param_groups[0]["decay"]
 
     @property
     def damping(self) -> float:
         """It may be assigned between steps."""
-        return self._damping
+        return self.param_groups[0]["damping"]
 
     @damping.setter
     def damping(self, damping: float) -> None:
-        if not 0 < (number := as_number(damping, "damping")) < torch.inf:
-            raise ValueError(f"`damping` must be positive and finite, not {number}")
-        self._damping = self.defaults["damping"] = number
+        self._write_settings(_checked(damping, self.memory, self.decay, self.max_kl))
+
+    @property
+    def max_kl(self) -> float | None:
+        """It may be assigned between updates."""
+        return self.param_groups[0]["max_kl"]
+
+    @max_kl.setter
+    def max_kl(self, max_kl: float | None) -> None:
+        self._write_settings(_checked(self.damping, self.memory, self.decay, max_kl))
+
+    def _settings(self) -> dict[str, Any]:
+        return {key: self.param_groups[0][key] for key in _SETTINGS}
+
+    def _write_settings(self, settings: dict[str, Any]) -> None:
+        for group in self.param_groups:
+            group.update(settings)
+        self._read_settings()
+
+    def _read_settings(self) -> None:
+        """Takes in what a load, a scheduler or the user has put in the groups."""
+        _check_settings(self.param_groups)
+        self.defaults.update(self._settings())
+        # With no clip, something else must make it find the steps that are not finite.
+        if self._policy.always != (self.max_kl is not None):
+            self._policy.always = self.max_kl is not None
+            self.max_norm = self.max_norm
+
+    def add_param_group(self, param_group: dict[str, Any]) -> None:
+        settings = self._settings() if self.param_groups else self._first_settings
+        for key, value in settings.items() if isinstance(param_group, dict) else ():
+            if param_group.get(key, value) != value:
+                raise ValueError(f"`{key}` is for all groups together: pass it to the constructor")
+        super().add_param_group(param_group)
+        self.param_groups[-1].update(settings)
 
     @property
     def _changes_gradient(self) -> bool:
         """Whether the gradient to clip is known only inside the step."""
-        return self._replicas is not None or self._memory == "kaczmarz"
+        return self._replicas is not None or self.memory == "kaczmarz"
 
     def _refuse_clipper(self) -> None:
-        if self._changes_gradient:
+        if self._changes_gradient or self.max_kl is not None:
             raise ValueError(
-                'under `replica_group` or memory="kaczmarz", RAT forms its gradient inside its '
-                "step, too late for a Clipper: give the options to RAT itself"
+                'under `max_kl`, `replica_group` or memory="kaczmarz", RAT forms its step by '
+                "itself, too late for a Clipper: give the options to RAT"
             )
         super()._refuse_clipper()
 
@@ -178,12 +248,15 @@ class RAT(SGD):
     ) -> Tensor:
         """Returns the x of :func:`fastclip.rat.solve`, under this damping and this memory.
 
+        ``max_kl`` holds the next step by this solve's samples, and by its first column.
+
         Raises:
             ValueError: unless ``jac`` is of this optimizer's trainable parameters, in any order.
         """
         if not isinstance(jac, fastclip.per_sample.Jacobian):
             raise TypeError(f"`jac` must come from per_sample.jacobian, not {type(jac).__name__}")
         from fastclip.per_sample._jacobian import matrix_of  # The package loads on first use.
+        from fastclip.rat._solve import by_row
 
         weights = list(matrix_of(jac).parameters)
         if differing := set(weights) ^ set(self._trainable()):
@@ -192,14 +265,45 @@ class RAT(SGD):
                 f"`jac` must be of this optimizer's trainable parameters, but has {extra} others "
                 f"and lacks {len(differing) - extra} of them"
             )
+        self._read_settings()
         previous = None
-        if self._memory is not None:
+        if self.memory is not None:
             previous = self._applied(weights).to(jac.device, jac.dtype)
-            if self._memory == "kaczmarz":
-                previous *= -self._decay
-        return fastclip.rat.solve(
-            jac, advantages, ratio=ratio, damping=self._damping, previous=previous, center=center
+            if self.memory == "kaczmarz":
+                previous *= -self.decay
+        x = fastclip.rat.solve(
+            jac, advantages, ratio=ratio, damping=self.damping, previous=previous, center=center
         )
+        notes = self._notes
+        notes.has_solved, notes.curvature = True, None
+        if self.max_kl is None or not x.numel():
+            return x
+
+        rows, shape = jac.shape[0], jac.output.shape
+        first, wanted = (each.detach().reshape(rows, -1)[:, :1].to(x) for each in (x, advantages))
+        share = torch.ones_like(first) if ratio is None else by_row(ratio, shape).detach()[:, None]
+        share = share.to(x) / shape[0]
+        if len(self.param_groups) == 1:
+            # The system itself gives H s, which spares a pass back and a pass forward.
+            moves = self.damping * first - wanted
+            if previous is not None and self.memory == "gradient":
+                moves += jac.matvec(previous)[:, None]
+        else:
+            step = jac.rmatvec(-share * first)[:, 0]
+            if previous is not None and self.memory == "kaczmarz":
+                step -= previous
+            moves = jac.matvec(self._by_group(weights, step)).to(x)
+        notes.curvature = curvature(centred(moves, share, shape[0]) if center else moves, share)
+        return x
+
+    def _by_group(self, weights: list[Tensor], step: Tensor) -> Tensor:
+        """A column for each group, with its part of ``step`` and zeros elsewhere."""
+        places = {w: at for at, group in enumerate(self.param_groups) for w in group["params"]}
+        columns = step.new_zeros(len(step), len(self.param_groups))
+        parts = zip(weights, _split(weights, step), _split(weights, columns), strict=True)
+        for weight, part, rows in parts:
+            rows[:, places[weight]] = part
+        return columns
 
     def backward(
         self,
@@ -244,26 +348,55 @@ class RAT(SGD):
                         f"RAT takes plain SGD steps, but a group has {key!r} set. A cyclic "
                         "scheduler needs cycle_momentum=False."
                     )
+        self._read_settings()
         weights = self._trainable()
-        if not any(self._replicas is not None or weight.grad is not None for weight in weights):
+        has_gradient = any(weight.grad is not None for weight in weights)
+        if not has_gradient and (self._replicas is None or not weights):
             return super()._update(scale, found_inf)
+        notes = self._notes
+        if not (notes.has_solved and notes.has_compared_weights) and not _torch.is_making_state():
+            self._check_start(weights, has_gradient=has_gradient)
         with torch.no_grad():
-            gradient = self._gradient(weights, scale)
-            if self._changes_gradient:
-                # Some of the parts would be views of `gradient`, which the step unscales.
-                parts = _split(weights, gradient if scale is None else gradient.clone())
-                grads = {w: new_grad(w, _like(w, x)) for w, x in zip(weights, parts, strict=True)}
-                unscale = unscaler(self.param_groups, scale)
-                with self._gradients(grads):
+            curvature = notes.curvature if has_gradient else None
+            gradient, curvature = self._gradient(weights, scale, curvature)
+            with shortened(self.param_groups, curvature, self.max_kl):
+                if self._changes_gradient:
+                    # Some of the parts would be views of `gradient`, which the step unscales.
+                    parts = _split(weights, gradient if scale is None else gradient.clone())
+                    pairs = zip(weights, parts, strict=True)
+                    unscale = unscaler(self.param_groups, scale)
+                    with self._gradients({w: new_grad(w, _like(w, x)) for w, x in pairs}):
+                        super()._update(scale, found_inf)
+                    unscale()
+                else:
                     super()._update(scale, found_inf)
-                unscale()
-            else:
-                super()._update(scale, found_inf)
-            if self._memory is not None:
+            if self.memory is not None:
                 self._remember(weights, gradient, scale, found_inf)
 
-    def _gradient(self, weights: list[Tensor], scale: Tensor | None) -> Tensor:
-        """What the step is to clip, still under any loss scale."""
+    def _check_start(self, weights: list[Tensor], *, has_gradient: bool) -> None:
+        """At the first step and not before, since weights are often loaded in between."""
+        if self._replicas is not None and not self._notes.has_compared_weights:
+            own = _flat(weights, [weight.detach() for weight in weights]).view(torch.uint8)
+            dist.broadcast(first := own.clone(), group=self._replicas, group_src=0)
+            differ = [own.new_empty(1) for _ in range(self._replicas.size())]
+            dist.all_gather(differ, (own != first).any().byte()[None], self._replicas)
+            if ranks := [rank for rank, each in enumerate(differ) if each]:
+                raise RuntimeError(
+                    f"ranks {ranks} of `replica_group` have other weights than its first: "
+                    "seed the ranks alike, or broadcast the weights"
+                )
+        self._notes.has_compared_weights = True
+        if has_gradient and not self._notes.has_solved:
+            warnings.warn(
+                "RAT has never solved, so this step is plain SGD: call optimizer.backward(jac, "
+                "advantages) in place of loss.backward()",
+                stacklevel=5,
+            )
+
+    def _gradient(
+        self, weights: list[Tensor], scale: Tensor | None, curvature: Tensor | None
+    ) -> tuple[Tensor, Tensor | None]:
+        """What the step is to clip, still under any loss scale, and the replicas' curvature."""
         grads = [weight.grad for weight in weights]
         for weight, grad in zip(weights, grads, strict=True):
             refuse_dtensor(weight, "a parameter of RAT")
@@ -273,11 +406,17 @@ class RAT(SGD):
         dtype = working_dtype(gradient.dtype)
         gradient = gradient.to(dtype)
         if self._replicas is not None:
-            dist.all_reduce(gradient.div_(self._replicas.size()), group=self._replicas)
-        if self._memory == "kaczmarz":
-            kept = self._applied(weights).to(dtype) * self._decay
+            count = 0 if self.max_kl is None else len(self.param_groups)
+            both = torch.cat([gradient, gradient.new_zeros(count**2)])
+            gradient, mean = both[: len(gradient)], both[len(gradient) :].view(count, count)
+            if curvature is not None and count:
+                mean[: len(curvature), : len(curvature)] = curvature
+            dist.all_reduce(both.div_(self._replicas.size()), group=self._replicas)
+            curvature = mean
+        if self.memory == "kaczmarz":
+            kept = self._applied(weights).to(dtype) * self.decay
             gradient += kept if scale is None else kept * beside(scale.reshape(()), kept)
-        return gradient
+        return gradient, curvature
 
     @contextmanager
     def _gradients(self, grads: dict[Tensor, Tensor]) -> Iterator[None]:
@@ -324,6 +463,26 @@ class RAT(SGD):
             if APPLIED in state and not weight.requires_grad:  # It has been frozen since.
                 state[APPLIED].mul_(0 if skipped is None else beside(skipped, weight))
 
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Also loads ``damping``, ``memory``, ``decay`` and ``max_kl``."""
+        max_norm = self.max_norm
+
+        def complete(_: object, saved: dict[str, Any]) -> dict[str, Any]:
+            nonlocal max_norm
+            if not saved.get("param_groups"):
+                return saved  # The next hook says what is wrong with it.
+            groups, max_norm = _migrations.rat_groups(
+                saved, self._settings(), max_norm, self._given
+            )
+            _check_settings(groups)
+            return {**saved, "param_groups": groups}
+
+        with self.register_load_state_dict_pre_hook(complete):
+            super().load_state_dict(state_dict)
+        self._read_settings()
+        if max_norm is not self.max_norm:
+            self.max_norm = max_norm
+
     def __getstate__(self) -> dict[str, Any]:
-        own = ("_damping", "_memory", "_decay", "_replicas")
+        own = ("_given", "_replicas", "_notes")
         return super().__getstate__() | {name: vars(self)[name] for name in own}

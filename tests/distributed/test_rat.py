@@ -8,15 +8,19 @@ import torch.distributed as dist
 
 import fastclip
 from fastclip.optim import RAT
-from tests.optim.dense_rat import MEMORIES, DenseRAT, flat, minibatch, network, step
+from tests.optim.dense_rat import MEMORIES, DenseRAT, flat, minibatch, network, published, step
 
 
 @pytest.mark.parametrize("memory", MEMORIES)
-@pytest.mark.parametrize("max_norm", [0.05, 100.0])
-def test_replicas_take_the_mean_step(ranks, memory, max_norm):
+@pytest.mark.parametrize(
+    "options",
+    [{"max_norm": 0.05}, {"max_norm": 100.0}, {"max_norm": None, "max_kl": 1e-5}],
+    ids=str,
+)
+def test_replicas_take_the_mean_step(ranks, memory, options):
     model, group = network(), ranks.pair.get_group()
-    dense = DenseRAT(model, memory, max_norm=max_norm)
-    optimizer = RAT(model.parameters(), memory=memory, max_norm=max_norm, replica_group=group)
+    dense = DenseRAT(model, memory, **options)
+    optimizer = published(model.parameters(), memory=memory, replica_group=group, **options)
     for seed, trouble in enumerate([None, "NaN", None, "no gradient", None]):
         batches = [minibatch(seed), None if trouble == "no gradient" else minibatch(10 + seed)]
         if trouble == "NaN":
@@ -45,3 +49,17 @@ def test_what_would_decide_on_one_rank_is_refused(ranks):
     scaler.scale(model(torch.ones(3)).sum() * (torch.inf if ranks.side else 1)).backward()
     with pytest.raises(RuntimeError, match="replica_group"):
         scaler.step(optimizer)
+
+
+def test_replicas_with_different_weights_are_refused_on_every_rank(ranks):
+    model = network()
+    optimizer = RAT(model.parameters(), replica_group=ranks.pair.get_group())
+    start = model[2].bias.detach().clone()
+    model[2].bias.detach().add_(1e-6 * ranks.side)
+    before = flat(model)
+    with pytest.raises(RuntimeError, match=r"ranks \[1\] .* other weights"):
+        step(model, optimizer, minibatch(0))
+    assert torch.equal(flat(model), before)
+    model[2].bias.detach().copy_(start)
+    step(model, optimizer, minibatch(0))
+    assert not torch.equal(flat(model), before)

@@ -11,6 +11,7 @@ import os
 import signal
 import subprocess
 import sys
+import types
 import zipfile
 from pathlib import Path
 
@@ -29,7 +30,7 @@ from policy.errors import UsageError
 from policy.methods import METHODS
 from policy.networks import Actor, Critic, Moments
 from policy.rollout import Batch, collect
-from policy.settings import Settings, parse
+from policy.settings import Settings, parse, published
 from policy.trainer import Trainer, next_rate
 from torch.nn.utils import parameters_to_vector
 
@@ -81,6 +82,19 @@ class Labelled(Lamp):
         self.observation_space = gym.spaces.Dict(picture=Lamp().observation_space)
 
 
+class Sticky(Counter):
+    """Observes the action before the last. As in MinAtar, that outlasts a reset."""
+
+    def __init__(self):
+        super().__init__(3, gym.spaces.Discrete(2))
+        self.game = types.SimpleNamespace(last_action=0)
+
+    def step(self, action):
+        seen, self.game.last_action = np.float32([self.game.last_action]), action
+        return seen, *super().step(action)[1:]
+
+
+gym.register("MinAtar/Sticky-v0", Sticky)
 gym.register("Lamp-v0", Lamp)
 gym.register("Labelled-v0", Labelled)
 gym.register("Free-v0", Counter, kwargs={"actions": gym.spaces.Box(-np.inf, np.inf, (1,))})
@@ -146,7 +160,8 @@ def test_popart_normalises_targets_and_keeps_values():
 def test_rat_updates_match_the_textbook(normalize, memory, entropy):
     actor = Actor(3, 6, gym.spaces.Box(-1, 1, (2,)))
     twin = copy.deepcopy(actor).double()
-    method = METHODS["rat"](actor, Settings(normalize=normalize, memory=memory, entropy=entropy))
+    options = published("rat") | {"normalize": normalize, "memory": memory, "entropy": entropy}
+    method = METHODS["rat"](actor, Settings(**options))
     flatten = torch.nn.utils.parameters_to_vector
     previous = torch.zeros_like(flatten(twin.parameters()))
     for _ in range(2):
@@ -176,7 +191,8 @@ def test_rat_updates_match_the_textbook(normalize, memory, entropy):
 
 
 def test_shared_rat_matches_the_textbook():
-    trainer = Trainer(Settings(env="Pendulum-v1", shared=True, hidden=6, envs=1, entropy=0.3))
+    options = published("rat") | {"shared": True, "hidden": 6, "envs": 1, "entropy": 0.3}
+    trainer = Trainer(Settings("Pendulum-v1", **options))
     twin = copy.deepcopy(trainer.method.network).double()
     actor, critic = twin
     weights, flatten = list(twin.parameters()), torch.nn.utils.parameters_to_vector
@@ -210,19 +226,61 @@ def test_flags_for_the_shared_rate_and_the_authors_settings(tmp_path):
         return parse([f"--out={tmp_path}", *flags])[0]
 
     assert (settings().target_kl, settings("--shared").target_kl) == (0.008, 0.01)
-    assert settings("--published") == Settings(actions="tanh", max_observation=5, episodes=100)
+    rat = settings("--published", "--shared")
+    assert (rat.actions, rat.max_observation, rat.episodes, rat.is_joint) == ("tanh", 5, 100, True)
+    assert (rat.lr, rat.max_kl, rat.memory, rat.schedule) == (0.05, math.inf, "gradient", "kl")
+    assert (rat.clip, rat.max_norm, rat.damping, rat.entropy) == ("step", 0.5, 0.1, 0)
     kfac = settings("--published", "--algo=kfac", "--lr=0.2")
     assert (kfac.lr, kfac.damping, kfac.momentum) == (0.2, 1e-3, 0.9)
     assert (kfac.clip, kfac.max_lr) == ("gradient", 0.05)
     assert settings("--published", "--algo=fvp").clip == "none"
     assert settings("--published", "--algo=fvp", "--max-norm=1").clip == "step"
     assert settings("--algo=ppo", "--max-lr=0.01").max_lr == 0.01
-    for idle in (["--max-lr=0.01"], ["--max-lr=0.5", "--schedule=cosine"]):
-        with pytest.raises(UsageError, match="--max-lr needs"):
+    for idle in (["--max-lr=0.01", "--schedule=kl"], ["--max-lr=0.5", "--schedule=cosine"]):
+        with pytest.raises(UsageError, match=r"--max-lr (goes|must)"):
             settings(*idle)
     assert (
         METHODS["kfac"](Actor(1, 2, Lamp.action_space), kfac).optimizer.defaults["momentum"] == 0.9
     )
+
+
+def test_the_defaults_are_the_optimizers_but_for_the_damping():
+    actor = Actor(1, 2, Lamp.action_space)
+    ours = METHODS["rat"](actor, Settings()).optimizer.defaults
+    assert ours | {"max_norm": None} == fastclip.optim.RAT(actor.parameters(), damping=1).defaults
+    assert (ours["max_norm"], Settings().schedule) == (math.inf, "constant")
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [
+        *(f"--algo=ppo --{name}" for name in ("lr=1", "damping=1", "momentum=0", "max-ratio=2")),
+        *(f"--algo=diag --{name}" for name in ("max-kl=1", "decay=1", "refresh=1", "memory=none")),
+        *(f"--{name}" for name in ("cg-iterations=1", "rescale=l2", "limit=1", "ppo-lr=1")),
+        *(f"--{name}" for name in ("ppo-clip=1", "value-loss=adam", "target-kl=1", "min-lr=0")),
+        "--algo=fvp --rescale=unit --limit=1",
+        "--clip=none --max-norm=1",
+        "--shared --published --critic-lr=1",
+        "--shared --algo=ppo --critic-max-norm=1",
+    ],
+)
+def test_a_flag_that_would_be_ignored_is_refused(tmp_path, flags):
+    with pytest.raises(UsageError, match=f"{flags.split()[-1].split('=')[0]} goes only with"):
+        parse([f"--out={tmp_path}", *flags.split()])
+
+
+def test_an_infinite_setting_is_strict_json(tmp_path):
+    progress.write_settings(tmp_path / "settings.json", Settings(max_kl=math.inf))
+    text = (tmp_path / "settings.json").read_text()
+    assert json.loads(text, parse_constant=pytest.fail)["max_kl"] == "inf"
+
+
+def test_an_action_that_sticks_through_a_reset_is_restored():
+    envs, resumed = (Environments("MinAtar/Sticky-v0", 1, 0) for _ in range(2))
+    for action in (0, 0, 1, 0):
+        envs.step(np.array([action]))
+    resumed.load_state_dict(envs.state_dict())
+    assert resumed.observations.tolist() == envs.observations.tolist() == [[1]]
 
 
 def test_published_kfac_survives_its_first_rollout(run, tmp_path):
@@ -337,8 +395,10 @@ def test_learning_rate_schedules():
         (0.04, 0.003, 0.05),
         (1.2e-4, 1.0, 1e-4),
     ]:
-        assert next_rate(rate, 0.05, kl, 0, Settings()) == pytest.approx(expected)
-    assert [next_rate(0.04, top, 0, 0, Settings(max_lr=0.05)) for top in (0.01, 1)] == [0.05, 0.06]
+        assert next_rate(rate, 0.05, kl, 0, Settings(schedule="kl")) == pytest.approx(expected)
+    assert [
+        next_rate(0.04, top, 0, 0, Settings(schedule="kl", max_lr=0.05)) for top in (0.01, 1)
+    ] == [0.05, 0.06]
     cosine = Settings(schedule="cosine", steps=16384, max_lr=1)
     rates = [next_rate(1.0, 0.05, 1.0, step, cosine) for step in (0, 8192, 16384)]
     assert rates == pytest.approx([0.05, 0.02505, 1e-4])
@@ -349,9 +409,7 @@ def test_learning_rate_schedules():
 )
 def test_every_method_learns_cartpole(algo, shared):
     sizes = {"hidden": 32, "envs": 8, "horizon": 64, "epochs": 2, "minibatches": 4}
-    # Shared RAT spends most of its clipped step on the critic.
-    rates = {"ppo_lr": 3e-3, "lr": 0.3 if shared else 0.05}
-    trainer = Trainer(Settings(env="CartPole-v1", algo=algo, shared=shared, **rates, **sizes))
+    trainer = Trainer(Settings(env="CartPole-v1", algo=algo, shared=shared, ppo_lr=3e-3, **sizes))
     while trainer.step < 20_000 and not trainer.envs.mean_return > 100:  # a random policy gets 22
         trainer.iterate()
     assert trainer.envs.mean_return > 100
@@ -365,7 +423,8 @@ def test_every_method_learns_cartpole(algo, shared):
         ("rat", "FrozenLake-v1"),  # random moves, and observations that are not vectors
         ("rat", "Offset-v0"),
         ("rat", "Hopper-v5"),
-        ("rat --shared --memory=kaczmarz --state-std", "Pendulum-v1"),
+        ("rat --shared --value-loss=adam --state-std", "Pendulum-v1"),
+        ("rat --shared --published", "Pendulum-v1"),
         ("ppo --shared", "Lamp-v0"),
         ("kfac --published", "Pendulum-v1"),
     ],
@@ -373,7 +432,8 @@ def test_every_method_learns_cartpole(algo, shared):
 def test_resuming_changes_no_result(run, tmp_path, algo, env):
     if env == "Hopper-v5":
         pytest.importorskip("mujoco", reason="needs MuJoCo: pip install '.[rl]'")
-    options = [*SMALL, *f"--algo={algo}".split(), f"--env={env}", "--refresh=3"]
+    options = [*SMALL, *f"--algo={algo}".split(), f"--env={env}"]
+    options += ["--refresh=3"] * ("kfac" in algo)
     whole = run(tmp_path / "whole", *options, "--steps=288")
     run(tmp_path / "parts", *options, "--steps=144")
     with (tmp_path / "parts/progress.csv").open("a") as file:
@@ -402,6 +462,17 @@ def test_a_checkpoint_of_format_2_goes_on_as_it_did_then(run, tmp_path):
     saved = torch.load(Path(__file__).with_name("format_2_run.pt"), weights_only=True)
     (tmp_path / checkpoint.NAME).write_bytes(saved["file"])
     run(tmp_path, "--resume", "--algo=kfac", "--published", "--steps=144")
+    for part, expected in saved["end"].items():
+        torch.testing.assert_close(checkpoint.load(tmp_path)[part], expected)
+
+
+@pytest.mark.parametrize("name", ["rat", "shared"])
+def test_a_checkpoint_of_format_3_goes_on_as_it_did_then(run, tmp_path, name):
+    """Commit 12139e5 saved both with SMALL, on Pendulum-v1."""
+    saved = torch.load(Path(__file__).with_name("format_3_runs.pt"), weights_only=True)[name]
+    (tmp_path / checkpoint.NAME).write_bytes(saved["file"])
+    for steps in (144, 216):
+        run(tmp_path, "--resume", f"--steps={steps}")
     for part, expected in saved["end"].items():
         torch.testing.assert_close(checkpoint.load(tmp_path)[part], expected)
 
@@ -499,7 +570,9 @@ def test_two_ranks_train_one_agent(run, tmp_path):
 
 
 def test_a_limit_of_zero_freezes_the_actor():
-    trainer = Trainer(Settings(env="CartPole-v1", hidden=8, envs=2, horizon=8, max_norm=0.0))
+    trainer = Trainer(
+        Settings("CartPole-v1", hidden=8, envs=2, horizon=8, clip="step", max_norm=0.0)
+    )
     before = copy.deepcopy(trainer.actor.state_dict())
     assert trainer.iterate()["grad_norm"] > 0
     torch.testing.assert_close(trainer.actor.state_dict(), before, rtol=0, atol=0)
@@ -517,7 +590,8 @@ def test_mistakes_are_explained_and_lose_nothing(run, tmp_path):
         ("new", ["--env=Labelled-v0"], "add --flatten"),
         ("new", ["--env=Free-v0", "--actions=tanh"], "needs bounds"),
         ("new", ["--shared", "--algo=kfac"], "only with --algo rat or ppo"),
-        ("new", ["--momentum=0.9"], "takes no --momentum"),
+        ("new", ["--momentum=0.9"], "--momentum goes only with"),
+        ("new", ["--max-kl=0"], "must be positive"),
         ("new", ["--clip=gradient"], "only with --algo diag"),
         ("new", ["--evaluate=1"], "cannot resume or evaluate"),
         ("x" * 999, ["--env=CartPole-v1"], "cannot write"),

@@ -5,7 +5,7 @@ from contextlib import nullcontext
 import pytest
 import torch
 
-from fastclip import flat_grads, natural, optim
+from fastclip import flat_grads, natural
 from fastclip.per_sample import jacobian
 from fastclip.rat import solve
 from tests.gpu.hardware import never_waiting
@@ -102,10 +102,13 @@ def test_16_bit_models_accumulate_in_float32(dtype):
     assert relative_error(jac.gram(), dense @ dense.T) < 1e-6
 
 
+LIMITS = {"max_norm": 0.05, "max_kl": 1e-5}
+
+
 def updater(hidden, memory="gradient"):
     """A model, an optimizer, and a whole update of them as a function of a minibatch."""
     model = mlp(3, hidden, 1).to(DEVICE)
-    optimizer = optim.RAT(model.parameters(), memory=memory, max_norm=0.05)
+    optimizer = dense_rat.published(model.parameters(), memory=memory, **LIMITS)
     return model, optimizer, lambda batch: dense_rat.step(model, optimizer, batch)
 
 
@@ -129,7 +132,7 @@ def test_an_update_never_waits(hidden):
 @pytest.mark.parametrize("memory", dense_rat.MEMORIES)
 def test_a_graph_of_an_update_takes_new_data_and_skips(hidden, memory):
     (model, optimizer, update), inputs = updater(hidden, memory), minibatch(0)
-    dense, graph = dense_rat.DenseRAT(model, memory, max_norm=0.05), torch.cuda.CUDAGraph()
+    dense, graph = dense_rat.DenseRAT(model, memory, **LIMITS), torch.cuda.CUDAGraph()
     dense.step(inputs)
     update(inputs)
     with torch.cuda.graph(graph):
@@ -161,8 +164,8 @@ def test_a_large_system_of_wide_pixels_keeps_the_promise_with_no_wait():
 @pytest.mark.parametrize("memory", dense_rat.MEMORIES)
 def test_the_optimizer_matches_dense_algebra_past_a_skipped_step(memory):
     model = dense_rat.network().to(DEVICE)
-    dense = dense_rat.DenseRAT(model, memory, max_norm=0.05)
-    optimizer = optim.RAT(model.parameters(), memory=memory, max_norm=0.05)
+    dense = dense_rat.DenseRAT(model, memory, **LIMITS)
+    optimizer = dense_rat.published(model.parameters(), memory=memory, **LIMITS)
     for seed in range(4):
         batch = [each.to(DEVICE) for each in dense_rat.minibatch(seed)]
         if seed == 1:

@@ -53,6 +53,7 @@ def test_small_state_takes_two_launches_and_new_random_bits_at_each_replay(backe
 
 
 @pytest.mark.parametrize("strided", [False, True])
+@pytest.mark.filterwarnings("ignore:RAT has never solved")
 def test_no_step_waits(backend, strided):
     weights, lr = weights_of(6), torch.full((), 0.1, device=DEVICE)
     if strided:  # These are copied for the kernels.

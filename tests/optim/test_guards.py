@@ -332,6 +332,7 @@ def test_a_history_that_does_not_fit_is_left_out(saved):
     assert second.last_clip.max_norm == 9
 
 
+@pytest.mark.filterwarnings("ignore:RAT has never solved")
 def test_rat_reports_a_step_with_no_gradients():
     optimizer = optim.RAT(Pair().parameters(), max_norm=1.0)
     step(optimizer)
@@ -340,6 +341,7 @@ def test_rat_reports_a_step_with_no_gradients():
     assert optimizer.last_clip.total_norm == 0
 
 
+@pytest.mark.filterwarnings("ignore:RAT has never solved")
 def test_rats_memory_has_the_weights_precision_and_outlasts_a_skip_while_frozen():
     model, frozen = Pair(torch.float64), Pair(torch.float64)
     optimizer = optim.RAT([model.weight, frozen.weight], max_norm=inf, memory="gradient")

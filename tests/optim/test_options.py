@@ -31,6 +31,7 @@ def test_the_signature_has_torchs_arguments_and_ours(name):
 
 
 @pytest.mark.parametrize("kind", [fastclip.optim.SGD, fastclip.optim.RAT])
+@pytest.mark.filterwarnings("ignore:RAT has never solved")
 def test_defaults_make_the_same_optimizer(kind):
     first, model = kind(Pair().parameters(), 1.0, max_norm=3.0, master_weights=True), Pair()
     first.max_norm = 1.0

@@ -97,7 +97,7 @@ def test_no_scheduler_warns_of_a_wrong_order(kinds, first):
 @pytest.mark.parametrize(
     "make",
     [
-        lambda ps: fastclip.optim.RAT(ps, lr=1),
+        lambda ps: fastclip.optim.RAT(ps, lr=1, max_kl=None, max_norm=0.5, memory="gradient"),
         lambda ps: fastclip.optim.SGD(ps, 1, skip_above=3),
         lambda ps: fastclip.optim.SGD([{"params": ps, "max_norm": 2.0}], 1),
     ],

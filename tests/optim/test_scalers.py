@@ -145,10 +145,12 @@ def test_overflows_count_and_the_step_after_too_many_is_right(fused, hooked):
 @pytest.mark.parametrize("skips", [False, True])
 @pytest.mark.parametrize("kind", ["SGD", "RAT", "kaczmarz", "Clipper"])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16], ids=str)
+@pytest.mark.filterwarnings("ignore:RAT has never solved")
 def test_a_step_leaves_the_gradient_unscaled_and_not_clipped(dtype, kind, skips, backend):
     model, scaler = Pair(dtype), scaler_at(1024.0)
     options = {"max_norm": 1.0, "skip_above": 2 if skips else None}
-    make = {"kaczmarz": partial(fastclip.optim.RAT, memory="kaczmarz"), "RAT": fastclip.optim.RAT}
+    memories = {"kaczmarz": "kaczmarz", "RAT": "gradient"}
+    make = {name: partial(fastclip.optim.RAT, memory=each) for name, each in memories.items()}
     optimizer = make.get(kind, fastclip.optim.SGD)(
         model.parameters(), 1.0, master_weights=True, **{} if kind == "Clipper" else options
     )

@@ -1,0 +1,89 @@
+"""One resumable Stable-Baselines3 run of bench/learning.py: RAT or PPO, with its own defaults."""
+
+import csv
+import importlib
+import math
+import time
+from pathlib import Path
+from typing import Any
+
+import gymnasium as gym
+import numpy as np
+import torch
+from stable_baselines3 import PPO
+from stable_baselines3.common.env_util import make_vec_env
+from stable_baselines3.common.torch_layers import BaseFeaturesExtractor
+from stable_baselines3.common.vec_env import VecNormalize
+from torch import Tensor, nn
+
+from fastclip.integrations.sb3 import RAT
+
+ALGORITHMS: dict[str, Any] = {"rat": RAT, "ppo": PPO}
+EPISODES = 20  # in a mean return
+SAVE_EVERY = 25  # rollouts
+
+
+class SmallCNN(BaseFeaturesExtractor):  # type: ignore[misc]
+    """MinAtar's usual network. Its 10x10 pictures are too small for Stable-Baselines3's."""
+
+    def __init__(self, space: Any) -> None:
+        super().__init__(space, 128)
+        convolution = nn.Conv2d(space.shape[-1], 16, 3)
+        linear = nn.Linear(16 * 8 * 8, 128)
+        self.layers = nn.Sequential(convolution, nn.ReLU(), nn.Flatten(), linear, nn.ReLU())
+
+    def forward(self, images: Tensor) -> Tensor:
+        return self.layers(images.movedim(-1, 1))
+
+
+def start(algorithm: str, task: str, seed: int, saved: Path) -> Any:
+    """The model, which carries its rows and its normaliser so that one file holds the run."""
+    pixels = task.startswith("MinAtar/")
+    if pixels and task not in gym.registry:
+        importlib.import_module("minatar.gym").register_envs()
+    env = make_vec_env(lambda: gym.make(task), seed=seed)
+    if saved.exists():
+        model = ALGORITHMS[algorithm].load(saved, device="cpu")
+        if model.normaliser is not None:
+            model.normaliser.set_venv(env)
+        model.set_env(model.normaliser or env)
+        model.set_random_seed(seed + model.num_timesteps)
+        return model
+    normaliser = VecNormalize(env) if "mujoco" in str(gym.spec(task).entry_point) else None
+    model = ALGORITHMS[algorithm](
+        "CnnPolicy" if pixels else "MlpPolicy",
+        normaliser or env,
+        policy_kwargs={"features_extractor_class": SmallCNN, "net_arch": []} if pixels else None,
+        stats_window_size=EPISODES,
+        seed=seed,
+        device="cpu",
+    )
+    model.normaliser, model.rows = normaliser, []
+    return model
+
+
+def save(model: Any, out: Path) -> None:
+    """progress.csv comes last, so it is never ahead of the model."""
+    out.mkdir(parents=True, exist_ok=True)
+    partial = out / "partial.zip"
+    model.save(partial)
+    partial.replace(out / "model.zip")
+    with partial.open("w", newline="") as file:
+        csv.writer(file).writerows([("step", "mean_return", "cpu_s"), *model.rows])
+    partial.replace(out / "progress.csv")
+
+
+def train(algorithm: str, task: str, seed: int, steps: int, out: Path, deadline: float) -> None:
+    """Goes on until ``steps``, or until ``deadline`` on the monotonic clock."""
+    torch.set_num_threads(1)
+    model = start(algorithm, task, seed, out / "model.zip")
+    started = time.process_time() - (model.rows[-1][2] if model.rows else 0)
+    while model.num_timesteps < steps:
+        model.learn(1, log_interval=None, reset_num_timesteps=False)  # One rollout.
+        mean = float(np.mean([episode["r"] for episode in model.ep_info_buffer] or math.nan))
+        model.rows.append([model.num_timesteps, mean, time.process_time() - started])
+        if time.monotonic() > deadline:
+            break
+        if len(model.rows) % SAVE_EVERY == 0:
+            save(model, out)
+    save(model, out)

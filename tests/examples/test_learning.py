@@ -1,0 +1,47 @@
+"""bench/learning.py, on runs of a few steps."""
+
+# ruff: noqa: E402
+
+import math
+import sys
+
+import pytest
+import torch
+
+for module in ("stable_baselines3", "matplotlib", "mujoco"):
+    pytest.importorskip(module, reason=f"the runs need {module}: pip install '.[rl,sb3]'")
+
+import numpy as np
+from policy.settings import parse
+
+from bench import agents, learning
+
+
+class Tiny(agents.RAT):
+    def __init__(self, *args, **kwargs):
+        super().__init__(*args, **kwargs, n_steps=64, n_epochs=1, vf_epochs=1)
+
+
+def test_the_example_takes_every_runs_flags(tmp_path):
+    for run in (run for run in learning.RUNS.values() if run.example is not None):
+        assert parse([*run.flags(), f"--out={tmp_path}"])[0].steps == run.steps
+
+
+def test_a_stopped_run_goes_on_and_is_reported(tmp_path, monkeypatch, capsys):
+    name = "sb3-hopper-rat-101"
+    monkeypatch.setattr(torch, "set_num_threads", lambda _: None)
+    monkeypatch.setitem(agents.ALGORITHMS, "rat", Tiny)
+    monkeypatch.setitem(learning.RUNS, name, learning.RUNS[name]._replace(steps=192))
+    agents.train("rat", "Hopper-v5", 101, 192, tmp_path / name, deadline=0)
+    assert learning.read(tmp_path / name)["step"].tolist() == [64]
+    arguments = ["train", str(tmp_path), "sb3-hopper-r*1", f"--images={tmp_path}"]
+    monkeypatch.setattr(sys, "argv", ["learning.py", *arguments])
+    learning.main()
+    assert learning.read(tmp_path / name)["step"].tolist() == [64, 128, 192]
+    assert Tiny.load(tmp_path / name / "model.zip").normaliser.obs_rms.count > 192
+    assert "| sb3-hopper-rat | 192 |" in capsys.readouterr().out
+    assert (tmp_path / "learning-sb3.png").exists()
+
+
+def test_the_worst_fall_is_from_an_earlier_best():
+    assert learning.worst_fall(np.array([math.nan, 0, 8, 5, 10, 9])) == 0.3

@@ -1,0 +1,192 @@
+"""fastclip.integrations.sb3.RAT, through Stable-Baselines3's own helpers."""
+
+import copy
+import math
+
+import pytest
+import torch
+
+pytest.importorskip("stable_baselines3", reason="needs the `sb3` extra")
+
+import gymnasium as gym
+import numpy as np
+from gymnasium import spaces
+from stable_baselines3.common.callbacks import EvalCallback
+from stable_baselines3.common.env_util import make_vec_env
+from stable_baselines3.common.envs import FakeImageEnv, IdentityEnv, SimpleMultiObsEnv
+from stable_baselines3.common.evaluation import evaluate_policy
+from stable_baselines3.common.policies import ActorCriticPolicy
+from stable_baselines3.common.torch_layers import FlattenExtractor
+from stable_baselines3.common.vec_env import VecNormalize
+from torch import nn
+from torch.nn.utils import parameters_to_vector
+
+from fastclip.integrations.sb3 import RAT
+
+SMALL = {"n_steps": 16, "batch_size": 16, "n_epochs": 1, "vf_epochs": 1, "seed": 0, "device": "cpu"}
+ACTIONS = [
+    spaces.Box(-1, 1, (2,)),
+    spaces.Box(-1, 1, (2, 2)),
+    spaces.Discrete(3),
+    spaces.MultiDiscrete([2, 3]),
+    spaces.MultiBinary(3),
+]
+
+
+class Noise(gym.Env):
+    observation_space = spaces.Box(-1, 1, (3,))
+
+    def __init__(self, actions=ACTIONS[0], scale=1.0):
+        self.action_space, self.scale = actions, scale
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        return self.np_random.uniform(-1, 1, 3).astype(np.float32), {}
+
+    def step(self, action):
+        return self.reset()[0], self.scale * self.np_random.normal(), False, False, {}
+
+
+def small(env, policy="MlpPolicy", **options):
+    return RAT(policy, env, **{"policy_kwargs": {"net_arch": [4]}} | SMALL | options)
+
+
+def flat(parameters):
+    return parameters_to_vector(parameters).detach()
+
+
+@pytest.mark.parametrize(
+    ("actions", "use_sde"), [*((each, False) for each in ACTIONS), (ACTIONS[0], True)], ids=str
+)
+def test_an_update_is_the_natural_gradient_in_its_trust_region(actions, use_sde):
+    options = {"learning_rate": 1.0, "max_kl": 1e-4, "damping": 0.2, "ent_coef": 0.3}
+    model = small(Noise(actions), use_sde=use_sde, **options)
+    twin = small(Noise(actions), use_sde=use_sde).policy
+    batch = next(model.learn(16).rollout_buffer.get())
+    taken = batch.actions.flatten() if isinstance(actions, spaces.Discrete) else batch.actions
+    log_probs, weights = twin.evaluate_actions(batch.observations, taken)[1], [*twin.parameters()]
+    rows = [
+        torch.autograd.grad(p, weights, retain_graph=True, materialize_grads=True)
+        for p in log_probs
+    ]
+    h, log_probs = torch.stack([flat(row) for row in rows]).double(), log_probs.detach()
+    a = (batch.advantages - batch.advantages.mean()) / batch.advantages.std(correction=0)
+    a = (a - 0.3 * (log_probs - log_probs.mean())).double()
+    step = torch.linalg.solve(h.T @ h / 16 + 0.2 * torch.eye(h.shape[1]), h.T @ a / 16)
+    if hasattr(twin, "log_std"):  # It is the first parameter.
+        step[: twin.log_std.numel()] *= model.log_std_rate
+    step *= math.sqrt(2e-4 / (h @ step).square().mean())
+    moved = (flat(model.policy.parameters()) - flat(weights)).double()
+    is_critic = torch.cat(
+        [torch.full((p.numel(),), "value_net" in n) for n, p in twin.named_parameters()]
+    )
+    torch.testing.assert_close(moved[~is_critic], step[~is_critic], rtol=1e-3, atol=1e-6)
+    assert moved[is_critic].all()
+    assert actions.contains(model.predict(np.zeros(3, np.float32))[0].astype(actions.dtype))
+
+
+@pytest.mark.parametrize(
+    ("policy", "env", "shared"),
+    [
+        ("MlpPolicy", IdentityEnv(3), False),
+        ("MlpPolicy", IdentityEnv(space=spaces.MultiDiscrete([2, 3])), False),
+        ("CnnPolicy", FakeImageEnv(screen_height=36, screen_width=36), False),
+        ("CnnPolicy", FakeImageEnv(screen_height=36, screen_width=36), True),
+        ("MultiInputPolicy", SimpleMultiObsEnv(), False),
+    ],
+)
+def test_each_policy_trains_every_parameter(policy, env, shared):
+    given = {"net_arch": [4], "ortho_init": False} | (
+        {"share_features_extractor": True} if shared else {}
+    )
+    model = small(env, policy, policy_kwargs=given)
+    before = copy.deepcopy(model.policy.state_dict())
+    after = model.learn(16).policy.state_dict()
+    assert [name for name in before if torch.equal(before[name], after[name])] == []
+    assert model.policy.share_features_extractor == shared
+
+
+def test_a_loaded_model_goes_on_as_the_saved_one_does(tmp_path):
+    model = small(Noise(), learning_rate=lambda left: 0.01 + left, max_kl=0.01, decay=0.5).learn(32)
+    model.save(tmp_path / "model")
+    loaded = RAT.load(tmp_path / "model", Noise(), "cpu", policy_kwargs={"net_arch": [4]})
+    for each in (model, loaded):
+        each.set_random_seed(1)
+        each.learn(32)
+    torch.testing.assert_close(
+        loaded.policy.state_dict(), model.policy.state_dict(), rtol=0, atol=0
+    )
+    assert model.actor_optimizer.param_groups[0]["lr"] == 0.01
+
+    assert RAT.load(tmp_path / "model").predict(np.zeros(3, np.float32))[0].shape == (2,)
+    changed = RAT.load(tmp_path / "model", make_vec_env(Noise, 2), max_kl=None, memory=None).learn(
+        32
+    )
+    assert (changed.actor_optimizer.max_kl, changed.actor_optimizer.memory) == (None, None)
+
+
+def test_vec_normalize_a_callback_and_the_logger(tmp_path):
+    env, other = (VecNormalize(make_vec_env("Pendulum-v1", count)) for count in (3, 1))
+    callback = EvalCallback(other, n_eval_episodes=1, eval_freq=22, best_model_save_path=tmp_path)
+    model = small(env, n_steps=11, tensorboard_log=str(tmp_path)).learn(66, callback)
+    assert callback.best_mean_reward > -math.inf
+    assert RAT.load(tmp_path / "best_model", env).num_timesteps == 66
+    logs = model.logger.name_to_value  # The last minibatch had one sample.
+    assert all(map(math.isfinite, logs.values()))
+    assert min(logs[f"train/{name}"] for name in ("approx_kl", "value_loss", "std")) > 0
+    assert (logs["train/n_updates"], logs["train/skipped_steps"]) == (2, 0)
+    assert (tmp_path / "RAT_1").exists()
+
+
+def test_the_critic_keeps_pace_with_large_rewards():
+    def moved(scale):
+        model = small(Noise(scale=scale), gamma=0.0)
+        before = flat(model.policy.value_net.parameters())
+        return (flat(model.learn(16).policy.value_net.parameters()) - before).abs().max()
+
+    assert float(moved(1000.0) / moved(1.0)) == pytest.approx(1000, rel=0.01)
+
+
+def test_a_rollout_that_is_not_finite_changes_no_weight():
+    model = small(Noise(scale=math.nan))
+    before = flat(model.policy.parameters())
+    assert torch.equal(flat(model.learn(16).policy.parameters()), before)
+    assert model.logger.name_to_value["train/skipped_steps"] == 1
+
+
+class Normalised(FlattenExtractor):
+    def __init__(self, space):
+        super().__init__(space)
+        self.flatten = nn.BatchNorm1d(3)
+
+
+class OwnLikelihood(ActorCriticPolicy):
+    """Its `get_distribution` is not the policy that PPO would train."""
+
+    def evaluate_actions(self, observations, actions):
+        return super().evaluate_actions(observations + 1, actions)
+
+
+@pytest.mark.parametrize(
+    ("options", "text"),
+    [
+        ({"policy_kwargs": {"features_extractor_class": Normalised}}, "batch norm"),
+        ({"policy": OwnLikelihood}, "get_distribution"),
+        *(({name: 0}, name) for name in ("n_steps", "n_epochs", "vf_epochs", "vf_batch_size")),
+        *(({name: 1}, name) for name in ("n_steps", "batch_size")),
+        *(({name: 0}, name) for name in ("max_kl", "damping", "vf_learning_rate", "max_grad_norm")),
+        ({"log_std_rate": -1}, "log_std_rate"),
+        ({"memory": "none"}, "memory"),
+        *(({name: 0.2}, name) for name in ("clip_range", "target_kl", "vf_coef")),
+    ],
+    ids=str,
+)
+def test_what_it_cannot_do_is_refused_at_construction(options, text):
+    with pytest.raises((TypeError, ValueError), match=text):
+        small(Noise(), **options)
+
+
+def test_it_learns_cartpole():
+    model = RAT("MlpPolicy", make_vec_env("CartPole-v1", 8), n_steps=128, seed=0, device="cpu")
+    returns, _ = evaluate_policy(model.learn(4096), model.get_env(), 8)
+    assert returns > 100  # A random policy gets 22.
