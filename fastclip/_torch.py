@@ -361,9 +361,15 @@ _compile_callback = _for_jacobian("torch._C:_dynamo.eval_frame.get_eval_frame_ca
 function_modes = _for_jacobian("torch.overrides:_get_current_function_mode_stack", list)
 _pop_mode = _for_jacobian("torch._C:_pop_torch_function_stack")
 _push_mode = _for_jacobian("torch._C:_push_on_torch_function_stack")
-_end_transforms = _for_jacobian("torch._C:_functorch.pop_dynamic_layer_stack_and_undo_to_depth")
+_pop_transform = _for_jacobian("torch._C:_functorch.pop_dynamic_layer_stack")
 _optimizes_scripts = _for_jacobian("torch._C:_get_graph_executor_optimize")
 _set_optimizes_scripts = _for_jacobian("torch._C:_set_graph_executor_optimize")
+
+
+def _end_transforms() -> None:
+    """torch's own function for this pops one too many in 2.11."""
+    for _ in range(transform_level() or 0):
+        _pop_transform()
 
 
 @contextlib.contextmanager
@@ -376,7 +382,7 @@ def under_vmap(samples: int) -> Iterator[None]:
         _start_vmap(samples, "different")
         yield
     finally:
-        _end_transforms(0)
+        _end_transforms()
         _set_optimizes_scripts(optimizes)
 
 
@@ -391,7 +397,7 @@ def thread_restorer() -> Callable[[BaseException], None]:
             _pop_mode()
         for mode in modes:
             _push_mode(mode)
-        _end_transforms(0)
+        _end_transforms()
         if optimizes is not None:
             _set_optimizes_scripts(optimizes)
 

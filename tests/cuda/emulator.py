@@ -7,6 +7,7 @@ import ctypes
 import fcntl
 import hashlib
 import os
+import re
 import shutil
 from contextlib import contextmanager
 from functools import cache
@@ -84,6 +85,9 @@ def build(sanitize=False, plant=None):
             text = (sources / "cuda" / file).read_text()
             assert text.count(old) == 1, f"{file} no longer has one {old!r}"
             (sources / "cuda" / file).write_text(text.replace(old, new))
+            # No planted fault is in the updates, which take most of the compiler's time.
+            rules = sources / "rules" / "all.h"
+            rules.write_text(re.sub(r"RuleList<Sgd,.*>", "RuleList<Sgd>", rules.read_text()))
         source = ("-x", "c++", sources / "cuda" / "gpu.cu", f"-I{sources}")
         # Without these two flags, copies of the library in one process would share their symbols.
         private = ("-fno-gnu-unique", "-Wl,-Bsymbolic")
