@@ -202,7 +202,8 @@ def test_an_infinite_limit_after_changing_ones_still_writes_nothing():
 def test_a_clipper_under_dynamic_shapes():
     grad = torch.tensor([3.0, 4.0])
     clipper = fastclip.Clipper(parameters_for([grad]), 1.0)
-    assert torch.compile(clipper.clip_, fullgraph=True, dynamic=True, backend="aot_eager")()[0] == 5
+    clip = torch.compile(clipper.clip_, fullgraph=True, dynamic=True, backend="aot_eager")
+    assert clip().total_norm == 5
     torch.testing.assert_close(grad, torch.tensor([0.6, 0.8]))
 
 
