@@ -123,8 +123,9 @@ __device__ __forceinline__ void step_rows(const Parameter& own, const SparseRows
   }
 }
 
+// With no number of blocks, ptxas would spill to fit more of them.
 template <class Rule, bool kMovesAll>
-__global__ void __launch_bounds__(kThreads)
+__global__ void __launch_bounds__(kThreads, 1)
     row_step_kernel(const Parameter __grid_constant__ own, const Options __grid_constant__ options,
                     const SparseRows __grid_constant__ rows,
                     const Decision __grid_constant__ decision) {

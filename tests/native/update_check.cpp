@@ -22,7 +22,7 @@ constexpr int kSlotsOf[] = {1, 3, 3, 1}, kSquaresOf[] = {0, 6, 1, 1};
 
 // The value that is `count` codes above zero, in a block whose top is 2^(scale - 127).
 double coded_size(int count, int scale, bool squares) {
-  const int below = (squares ? 255 : 127) - count, knee = squares ? 192 : 96;
+  const int below = (squares ? 255 : 127) - count, knee = squares ? 192 : 64;
   const int depth = below <= knee ? 8 * below : 8 * knee + 32 * (below - knee);
   return count ? decode(std::max(128 * scale - depth, 0), DType::bfloat16) : 0;
 }
