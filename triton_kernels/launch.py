@@ -90,7 +90,7 @@ def _compiled(kernel: Any, *arguments: Any) -> Launch:
     if driver.active.get_current_target().backend == "cuda":
         # A constant's last two bits are a dtype. float64 takes twice the registers.
         wide = kernel in _REGISTERS and any(code % 4 == FLOAT64.value for code in arguments[0])
-        chosen["maxnreg"] = 255 if wide else _REGISTERS.get(kernel, 255)
+        chosen["maxnreg"] = min(_REGISTERS.get(kernel, 255) * (2 if wide else 1), 255)
     variant = kernel.warmup(torch.int64, *arguments, grid=(1,), **chosen)
     run = variant.run  # This loads it.
     # As Triton and inductor call it, but with no hooks.

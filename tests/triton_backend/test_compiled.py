@@ -164,7 +164,7 @@ def test_ptxas_spills_nothing(arch, tmp_path):
         usage = subprocess.run(command, capture_output=True, text=True, check=True).stdout
         registers, stack = re.search(r"REG:(\d+) STACK:(\d+)", usage).groups()
         assert int(stack) == 0, launch.name
-        assert int(registers) <= 128 or launch is launches[0], launch.name
+        assert int(registers) <= 128, launch.name
 
 
 def test_compiled_kernels_refuse_host_pointers():
