@@ -61,7 +61,8 @@ def optimizer_of(count, kind=fastclip.optim.AdamW, groups=2, **options):
     ("count", "options", "expected"),
     [
         (4, {}, 2),
-        (4, {"kind": fastclip.optim.SGD, "momentum": 0.9}, 1),
+        (4, {"kind": fastclip.optim.SGD, "momentum": 0.9, "master_weights": True}, 1),
+        (4, {"kind": fastclip.optim.SGD, "momentum": 0.9}, 2),  # Remainders need a count of steps.
         (4, {"max_norm": 1.0, "clip_value": 0.5, "skip_above": 1e3, "master_weights": True}, 2),
         (500, {"max_norm": torch.ones(()), "groups": 16}, 2),
         (500, {"max_norm": fastclip.ZScore(), "skip_above": fastclip.Percentile(9, 2, 1e3)}, 3),
