@@ -39,7 +39,7 @@ def choose(forced=None, dtype=torch.float32):
 
 
 def choose_for_a_step():
-    row = Row({"lr": 1, "weight_decay": 0, "momentum": 0, "dampening": 0}, *torch.ones(2, 3), {})
+    row = Row(self_check._OPTIONS | {"momentum": 0}, *torch.ones(2, 3), {})
     (tensors,), _ = C.split_updates([row], Method(RULES[torch.optim.SGD], Storage()))
     return gpu.choose(tensors, None)
 
