@@ -22,7 +22,7 @@ demo: build
 test: build $(VENV)/has-test
 	OMP_WAIT_POLICY=passive $(VENV)/bin/python -m pytest -n $(JOBS) --dist worksteal $(ARGS)
 
-# A tensor above 2^31 elements, and the Arm kernels under qemu.
+# A tensor above 2^31 elements, the compiled CUDA for sm_80, and the Arm kernels under qemu.
 test-slow: build $(VENV)/has-test
 	$(VENV)/bin/python -m pytest -m slow -rs $(ARGS)
 

@@ -10,7 +10,7 @@ from tests.cuda.toolkit import SOURCES, nvcc
 DTYPES, LOADS = 4, 4
 
 
-@pytest.fixture(scope="module", params=["sm_80", "sm_90"])
+@pytest.fixture(scope="module", params=[pytest.param("sm_80", marks=pytest.mark.slow), "sm_90"])
 def compiled(request, tmp_path_factory):
     """(the PTX of each kernel by name, the assembler's report)."""
     folder = tmp_path_factory.mktemp(request.param)

@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 import fastclip
-from tests import test_adaptive
+from tests.clip import test_adaptive
 from tests.gpu.hardware import never_waiting
 from tests.oracle import REALS, assert_norm, assert_rounded, assert_same, norm64, wide
 
