@@ -19,6 +19,7 @@ from torch import Tensor, nn
 from fastclip.integrations.sb3 import RAT
 
 ALGORITHMS: dict[str, Any] = {"rat": RAT, "ppo": PPO}
+ENVS, ROLLOUT = 8, 2048  # The default rollout, shared out so that it is quick to collect.
 EPISODES = 20  # in a mean return
 SAVE_EVERY = 25  # rollouts
 
@@ -41,7 +42,7 @@ def start(algorithm: str, task: str, seed: int, saved: Path) -> Any:
     pixels = task.startswith("MinAtar/")
     if pixels and task not in gym.registry:
         importlib.import_module("minatar.gym").register_envs()
-    env = make_vec_env(lambda: gym.make(task), seed=seed)
+    env = make_vec_env(lambda: gym.make(task), ENVS, seed=seed)
     if saved.exists():
         model = ALGORITHMS[algorithm].load(saved, device="cpu")
         if model.normaliser is not None:
@@ -53,6 +54,7 @@ def start(algorithm: str, task: str, seed: int, saved: Path) -> Any:
     model = ALGORITHMS[algorithm](
         "CnnPolicy" if pixels else "MlpPolicy",
         normaliser or env,
+        n_steps=ROLLOUT // ENVS,
         policy_kwargs={"features_extractor_class": SmallCNN, "net_arch": []} if pixels else None,
         stats_window_size=EPISODES,
         seed=seed,

@@ -51,7 +51,7 @@ TASKS = {
     "pendulum": ("Pendulum-v1", 200_000),
     "hopper": ("Hopper-v5", 300_000),
     "halfcheetah": (CHEETAH, MILLION),
-    "ant": ("Ant-v5", 500_000),
+    "ant": ("Ant-v5", 400_000),
     "breakout": ("MinAtar/Breakout-v1", MILLION),
 }
 SEEDS = 101, 102, 103  # The defaults were chosen on others.
