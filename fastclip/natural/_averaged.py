@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -45,7 +44,6 @@ class _Averaged(Preconditioner):
             torch.compiler.disable(_Averaged.update)(self, curvature)
             return
         matrix = self._matrix_of(curvature)
-        self._warn_of_gaps(matrix)
         with without_autocast(self._device):
             self._blocks = self._blocks_after(matrix)
         self._updated = True
@@ -93,9 +91,6 @@ class _Averaged(Preconditioner):
 
     def _layers(self, matrix: Matrix) -> Sequence[LinearLayer]:
         return ()
-
-    def _warn_of_gaps(self, matrix: Matrix) -> None:
-        pass
 
     def _finish(self, block: KroneckerBlock, layer: LinearLayer, matrix: Matrix) -> KroneckerBlock:
         return block
@@ -215,16 +210,13 @@ class KFAC(_Averaged):
             held = weight.dim() == 2 and not isinstance(block, Stored)
             return all(layer.shape) and (held or _is_narrow(weight))
 
-        return [layer for layer in matrix.layers if is_taken(layer)]
-
-    def _warn_of_gaps(self, matrix: Matrix) -> None:
         if gaps := [p for p in matrix.dropped if _is_narrow(self._parameters[p])]:
             names = ", ".join(matrix.names[position] for position in gaps)
-            warnings.warn(
-                f"this Jacobian let some factors go to save memory, which leaves only a diagonal "
-                f"for {names}; make the {type(self).__name__} before calling jacobian",
-                stacklevel=3,
+            raise ValueError(
+                f"this Jacobian let the factors of {names} go, to save memory; make the "
+                f"{type(self).__name__} before calling jacobian"
             )
+        return [layer for layer in matrix.layers if is_taken(layer)]
 
     def _finish(self, block: KroneckerBlock, layer: LinearLayer, matrix: Matrix) -> KroneckerBlock:
         return block if 0 < block.age < self._refresh else block.decomposed()

@@ -111,7 +111,7 @@ def test_large_factors_are_kept_only_while_an_estimate_can_read_them():
         return jacobian(lambda x: layer(x).mean(), layer, inputs)
 
     early, fisher = take(), natural.KFAC(layer)
-    with pytest.warns(UserWarning, match="weight.*make the KFAC before calling jacobian"):
+    with pytest.raises(ValueError, match=r"weight.*make the KFAC before calling jacobian"):
         fisher.update(early)
     assert "Kronecker" not in repr(fisher)
     layer, fisher = pickle.loads(pickle.dumps((layer, fisher)))
@@ -120,7 +120,7 @@ def test_large_factors_are_kept_only_while_an_estimate_can_read_them():
     del fisher
     gc.collect()
     late = take()
-    with pytest.warns(UserWarning, match="only a diagonal"):
+    with pytest.raises(ValueError, match="let the factors of weight go"):
         natural.KFAC(layer).update(late)
 
 

@@ -130,11 +130,13 @@ def test_dropout_is_not_taken_for_such_a_tie():
     assert jacobian(model, model, torch.ones(3, 4)).shape == (12, 20)
 
 
-def test_state_too_large_to_put_back_gets_a_warning(monkeypatch):
+def test_state_too_large_to_put_back_is_refused(monkeypatch):
     monkeypatch.setattr(state, "_MAX_ELEMENTS", 3)
     model = parametrizations.spectral_norm(nn.Linear(4, 4))
-    with pytest.warns(UserWarning, match="SpectralNorm.*too large to put back"):
-        jacobian(model, model, torch.ones(3, 4))
+    for samples in (3, 0):
+        with pytest.raises(ValueError, match=r"SpectralNorm.*too large to put back"):
+            jacobian(model, model, torch.ones(samples, 4))
+    jacobian(model.eval(), model, torch.ones(3, 4))
 
 
 def test_an_error_or_an_empty_batch_moves_nothing():

@@ -80,7 +80,8 @@ def jacobian(
         The N K x P matrix H, as a :class:`Jacobian`.
 
     Raises:
-        ValueError: If ``fn`` uses no trainable parameter, or batch norm on batch statistics.
+        ValueError: If ``fn`` uses no trainable parameter, uses batch norm on batch statistics, or
+            writes to a module's tensor of over 2**18 elements.
         torch.OutOfMemoryError: Before allocating, if the gradients to be stored cannot fit.
 
     Example:
@@ -232,14 +233,14 @@ class _Capture:
                 reason = f"vmap could not run fn: {summarize(error)}"
             finally:
                 refusals.reset(token)
-            self._state.restore()
+            self._rewind()
             problem.start_over()
         results = _Results(problem)
         for i in range(problem.samples):
             sample = slice(i, i + 1)
             arguments = problem.arguments(lambda tensor: tensor[sample])  # noqa: B023
             results.add(Pass(problem, self._state).run_alone(arguments), sample)
-            self._state.restore()
+            self._rewind()
         advice = [text for pattern, text in _FAST_SPELLINGS.items() if re.search(pattern, reason)]
         self.warnings.append(
             f"jacobian fell back to a loop over the {problem.samples} samples, which is exact but "
@@ -275,8 +276,17 @@ class _Capture:
                     )
                     pending += [index[branch.outcomes], index[~branch.outcomes]]
                     problem.start_over()
-                self._state.restore()
+                self._rewind()
         return results
+
+    def _rewind(self) -> None:
+        """Puts the model back as the call found it."""
+        self._state.restore()
+        if self._state.lost:
+            raise ValueError(
+                f"{', '.join(self._state.lost)} has written to a tensor too large to put back "
+                "between the passes of fn; do that outside fn, or put the module in eval mode"
+            )
 
     def _one_pass(self, samples: Samples, count: int) -> Pass:
         fresh = Pass(self._problem, self._state)
@@ -293,18 +303,12 @@ class _Capture:
             like = next(done.matrices())
             output = done.output[:0].squeeze(1)
             aux = map_tensors(lambda tensor: tensor[:0], done.aux)
-        self._state.restore()
+        self._rewind()
         return Jacobian(output, matrix_without_rows(problem, like), aux)
 
     def _move_state(self, outputs: Tensor | None) -> None:
         """Leave the model as one ordinary pass would, which should agree with ``outputs``."""
         problem, state = self._problem, self._state
-        if state.lost:
-            self.warnings.append(
-                f"{', '.join(state.lost)} writes to a tensor too large to put back, so it has "
-                "moved once for each pass of fn, which later samples may have seen; do that "
-                "outside fn"
-            )
         if not state.moved:
             return
         modules = ", ".join(list(state.moved)[:3])
