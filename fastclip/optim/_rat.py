@@ -5,7 +5,7 @@ import inspect
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Any
 
 import torch
 import torch.distributed as dist
@@ -14,15 +14,23 @@ from torch.optim.optimizer import ParamsT
 
 import fastclip
 from fastclip import _migrations, _torch
-from fastclip._arguments import as_number
 from fastclip._backends.batch import Request, group_requests, working_dtype
 from fastclip._backends.memory import check_readable, densified
 from fastclip._backends.reference import Scaling, beside
 from fastclip._clip.flat import new_grad, refuse_dtensor
-from fastclip._policy.groups import Groups, limits_of, parameters_in
+from fastclip._policy.groups import limits_of, parameters_in
 from fastclip._policy.policy import Limit
 from fastclip.optim._base import OPTIONS, signature_with_options
 from fastclip.optim._optimizers import SGD
+from fastclip.optim._rat_settings import (
+    SETTINGS,
+    Memory,
+    check_settings,
+    checked,
+    is_for_distributed_checkpoint,
+    packed,
+    unpacked,
+)
 from fastclip.optim._state import APPLIED
 from fastclip.optim._step import unscaler
 from fastclip.optim._trust_region import centred, curvature, shortened
@@ -31,29 +39,6 @@ if TYPE_CHECKING:
     from torch.distributed import ProcessGroup
 
     from fastclip.per_sample import Jacobian
-
-Memory = Literal["gradient", "kaczmarz"] | None
-_SETTINGS = ("damping", "memory", "decay", "max_kl")
-"""Every group holds the same values of these, so that they are saved as torch's are."""
-
-
-def _checked(damping: float, memory: Memory, decay: float, max_kl: float | None) -> dict[str, Any]:
-    if memory not in ("gradient", "kaczmarz", None):
-        raise ValueError(f'`memory` must be "gradient", "kaczmarz" or None, not {memory!r}')
-    if not 0 <= (decay := as_number(decay, "decay")) <= 1:
-        raise ValueError(f"`decay` must be from 0 to 1, not {decay}")
-    if not 0 < (damping := as_number(damping, "damping")) < torch.inf:
-        raise ValueError(f"`damping` must be positive and finite, not {damping}")
-    if max_kl is not None and not (max_kl := as_number(max_kl, "max_kl")) > 0:
-        raise ValueError(f"`max_kl` must be positive, or None for no trust region, not {max_kl}")
-    return {"damping": damping, "memory": memory, "decay": decay, "max_kl": max_kl}
-
-
-def _check_settings(groups: Groups) -> None:
-    first = _checked(*(groups[0][key] for key in _SETTINGS))
-    for group in groups[1:]:
-        if differing := [key for key in _SETTINGS if group[key] != first[key]]:
-            raise ValueError(f"`{differing[0]}` is for all groups together, but theirs differ")
 
 
 @dataclasses.dataclass
@@ -65,6 +50,18 @@ class _Notes:
     """Of the last solve, if there is a trust region."""
     has_solved: bool = False
     has_compared_weights: bool = False
+    versions: list[int | None] | None = None
+    """Of the gradients at the last solve, until a step."""
+    is_accumulated: bool = False
+    """Whether `.grad` holds what came of an earlier solve than the last."""
+    is_unscaled: bool = False
+    """Whether `backward` wrote the last solve's gradient."""
+
+
+def _versions(weights: list[Tensor]) -> list[int | None]:
+    """They change when something is added to a ``.grad``."""
+    grads = (weight.grad for weight in weights)
+    return [None if g is None else 0 if g.is_inference() else _torch.version_of(g) for g in grads]
 
 
 def _flat(weights: list[Tensor], parts: list[Tensor | None]) -> Tensor:
@@ -136,7 +133,7 @@ class RAT(SGD):
     ) -> None:
         if unknown := {key for key in options.keys() - OPTIONS if options[key]}:  # SGD's are off.
             raise TypeError(f"RAT() got an unexpected keyword argument {min(unknown)!r}")
-        self._first_settings, self._notes = _checked(damping, memory, decay, max_kl), _Notes()
+        self._first_settings, self._notes = checked(damping, memory, decay, max_kl), _Notes()
         if replica_group is not None and not isinstance(replica_group, dist.ProcessGroup):
             raise TypeError(
                 "`replica_group` must be a ProcessGroup that this rank is in, "
@@ -173,7 +170,7 @@ class RAT(SGD):
 
     @damping.setter
     def damping(self, damping: float) -> None:
-        self._write_settings(_checked(damping, self.memory, self.decay, self.max_kl))
+        self._write_settings(checked(damping, self.memory, self.decay, self.max_kl))
 
     @property
     def max_kl(self) -> float | None:
@@ -182,10 +179,10 @@ class RAT(SGD):
 
     @max_kl.setter
     def max_kl(self, max_kl: float | None) -> None:
-        self._write_settings(_checked(self.damping, self.memory, self.decay, max_kl))
+        self._write_settings(checked(self.damping, self.memory, self.decay, max_kl))
 
     def _settings(self) -> dict[str, Any]:
-        return {key: self.param_groups[0][key] for key in _SETTINGS}
+        return {key: self.param_groups[0][key] for key in SETTINGS}
 
     def _write_settings(self, settings: dict[str, Any]) -> None:
         for group in self.param_groups:
@@ -194,7 +191,7 @@ class RAT(SGD):
 
     def _read_settings(self) -> None:
         """Takes in what a load, a scheduler or the user has put in the groups."""
-        _check_settings(self.param_groups)
+        check_settings(self.param_groups)
         self.defaults.update(self._settings())
         # With no clip, something else must make it find the steps that are not finite.
         if self._policy.always != (self.max_kl is not None):
@@ -259,13 +256,19 @@ class RAT(SGD):
         from fastclip.rat._solve import by_row
 
         weights = list(matrix_of(jac).parameters)
-        if differing := set(weights) ^ set(self._trainable()):
+        if differing := set(weights) ^ set(own := self._trainable()):
             extra = len(differing.intersection(weights))
             raise ValueError(
                 f"`jac` must be of this optimizer's trainable parameters, but has {extra} others "
                 f"and lacks {len(differing) - extra} of them"
             )
         self._read_settings()
+        wrapper = matrix_of(jac).replicated_by
+        if wrapper and self.max_kl and self._replicas is None and dist.get_world_size() > 1:
+            raise RuntimeError(
+                f"this Jacobian is of {wrapper}, whose replicas would each shorten the step by "
+                "their own trust region, and drift apart: give RAT a `replica_group`"
+            )
         previous = None
         if self.memory is not None:
             previous = self._applied(weights).to(jac.device, jac.dtype)
@@ -274,8 +277,11 @@ class RAT(SGD):
         x = fastclip.rat.solve(
             jac, advantages, ratio=ratio, damping=self.damping, previous=previous, center=center
         )
-        notes = self._notes
+        notes, versions = self._notes, _versions(own)
+        has_grown = notes.is_accumulated or notes.versions not in (None, versions)
+        notes.is_accumulated = has_grown and any(each is not None for each in versions)
         notes.has_solved, notes.curvature = True, None
+        notes.versions, notes.is_unscaled = versions, False
         if self.max_kl is None or not x.numel():
             return x
 
@@ -326,7 +332,15 @@ class RAT(SGD):
         if ratio is not None:
             weights *= by_row(ratio, jac.output.shape).detach().to(weights.device)
         jac.backward(weights)
+        self._notes.is_unscaled = True
         return x
+
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        super().zero_grad(set_to_none)
+        notes = self._notes
+        notes.is_accumulated = notes.is_unscaled = False
+        if notes.versions is not None:
+            notes.versions = _versions(self._trainable())
 
     @torch.no_grad()
     def reset(self) -> None:
@@ -349,6 +363,7 @@ class RAT(SGD):
                         "scheduler needs cycle_momentum=False."
                     )
         self._read_settings()
+        self._check_gradient(has_scaler=scale is not None or found_inf is not None)
         weights = self._trainable()
         has_gradient = any(weight.grad is not None for weight in weights)
         if not has_gradient and (self._replicas is None or not weights):
@@ -372,6 +387,22 @@ class RAT(SGD):
                     super()._update(scale, found_inf)
             if self.memory is not None:
                 self._remember(weights, gradient, scale, found_inf)
+
+    def _check_gradient(self, *, has_scaler: bool) -> None:
+        """Refuses one that the memory or the trust region would make a wrong step of."""
+        notes = self._notes
+        if notes.is_accumulated and (self.memory == "kaczmarz" or self.max_kl is not None):
+            raise RuntimeError(
+                'under `max_kl` or memory="kaczmarz" a step takes one solve, but `.grad` has '
+                "accumulated several: join their Jacobians with per_sample.cat, or call "
+                "optimizer.zero_grad() in between"
+            )
+        if notes.is_unscaled and has_scaler and (self.memory or self.max_kl):
+            raise RuntimeError(
+                "optimizer.backward applies no loss scale, which this scaler would divide by: "
+                "call x = optimizer.solve(...), and jac.backward(scaler.scale(-ratio * x / len(x)))"
+            )
+        notes.versions, notes.is_accumulated, notes.is_unscaled = None, False, False
 
     def _check_start(self, weights: list[Tensor], *, has_gradient: bool) -> None:
         """At the first step and not before, since weights are often loaded in between."""
@@ -405,6 +436,9 @@ class RAT(SGD):
         gradient = _flat(weights, grads)
         dtype = working_dtype(gradient.dtype)
         gradient = gradient.to(dtype)
+        if self.memory == "kaczmarz":  # Before the mean, in case the replicas' memories differ.
+            kept = self._applied(weights).to(dtype) * self.decay
+            gradient += kept if scale is None else kept * beside(scale.reshape(()), kept)
         if self._replicas is not None:
             count = 0 if self.max_kl is None else len(self.param_groups)
             both = torch.cat([gradient, gradient.new_zeros(count**2)])
@@ -413,9 +447,6 @@ class RAT(SGD):
                 mean[: len(curvature), : len(curvature)] = curvature
             dist.all_reduce(both.div_(self._replicas.size()), group=self._replicas)
             curvature = mean
-        if self.memory == "kaczmarz":
-            kept = self._applied(weights).to(dtype) * self.decay
-            gradient += kept if scale is None else kept * beside(scale.reshape(()), kept)
         return gradient, curvature
 
     @contextmanager
@@ -463,6 +494,13 @@ class RAT(SGD):
             if APPLIED in state and not weight.requires_grad:  # It has been frozen since.
                 state[APPLIED].mul_(0 if skipped is None else beside(skipped, weight))
 
+    def state_dict(self) -> dict[str, Any]:
+        """Also holds ``damping``, ``memory``, ``decay`` and ``max_kl``, in each group."""
+        saved = super().state_dict()
+        if is_for_distributed_checkpoint():
+            saved["param_groups"] = [*map(packed, saved["param_groups"])]
+        return saved
+
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Also loads ``damping``, ``memory``, ``decay`` and ``max_kl``."""
         max_norm = self.max_norm
@@ -471,10 +509,11 @@ class RAT(SGD):
             nonlocal max_norm
             if not saved.get("param_groups"):
                 return saved  # The next hook says what is wrong with it.
+            saved = {**saved, "param_groups": [*map(unpacked, saved["param_groups"])]}
             groups, max_norm = _migrations.rat_groups(
                 saved, self._settings(), max_norm, self._given
             )
-            _check_settings(groups)
+            check_settings(groups)
             return {**saved, "param_groups": groups}
 
         with self.register_load_state_dict_pre_hook(complete):

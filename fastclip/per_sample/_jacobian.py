@@ -131,7 +131,7 @@ class Jacobian:
             raise RuntimeError(
                 f"this Jacobian is of {wrapper}, which would not average what backward adds, so "
                 "the replicas would drift apart; use the wrapper's .module as model and in fn, "
-                "and average .grad yourself or give optim.RAT a replica_group"
+                "and give optim.RAT a replica_group, or for another optimizer average .grad"
             )
         w = self._by_row(w)
         check_vector("w", w, self.shape[0], "row")

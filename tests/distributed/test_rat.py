@@ -63,3 +63,25 @@ def test_replicas_with_different_weights_are_refused_on_every_rank(ranks):
     model[2].bias.detach().copy_(start)
     step(model, optimizer, minibatch(0))
     assert not torch.equal(flat(model), before)
+
+
+def test_replicas_stay_together_when_one_forgets_its_memory(ranks):
+    model, group = network(), ranks.pair.get_group()
+    optimizer = RAT(model.parameters(), replica_group=group)
+    for seed in range(2):
+        step(model, optimizer, minibatch(seed + 10 * ranks.side))
+        if ranks.side:
+            optimizer.reset()
+    both = [torch.empty_like(flat(model)) for _ in range(2)]
+    dist.all_gather(both, flat(model), group)
+    assert torch.equal(*both)
+
+
+def test_a_wrappers_replicas_must_share_their_trust_region(ranks):
+    group, (inputs, advantages, _) = ranks.pair.get_group(), minibatch(ranks.side)
+    model = torch.nn.parallel.DistributedDataParallel(network(), process_group=group)
+    jac = fastclip.per_sample.jacobian(model.module, model, inputs)
+    with pytest.raises(RuntimeError, match="own trust region"):
+        RAT(model.parameters()).solve(jac, advantages)
+    for options in ({"max_kl": None}, {"replica_group": group}):
+        assert RAT(model.parameters(), **options).solve(jac, advantages).isfinite().all()

@@ -478,3 +478,49 @@ def test_a_state_from_before_max_kl_keeps_the_defaults_of_its_time():
         optimizer = RAT(model.parameters())
         optimizer.load_state_dict(saved)
     dense.check(model)
+
+
+@pytest.mark.parametrize("options", [{}, {"memory": None}, {"max_kl": None}], ids=str)
+@pytest.mark.parametrize("set_to_none", [True, False])
+@pytest.mark.parametrize("route", ["backward", "solve"])
+def test_a_gradient_of_several_solves_is_refused(options, set_to_none, route):
+    model = network()
+    optimizer = RAT(model.parameters(), **options)
+    settings = {key: getattr(optimizer, key) for key in ("damping", "decay", "max_kl")}
+    dense = DenseRAT(
+        model, optimizer.memory, max_norm=None, lr=optimizer.defaults["lr"], **settings
+    )
+
+    def add(seed, *, is_first):
+        inputs, advantages, ratio = minibatch(seed)
+        jac = jacobian(model, model, inputs)
+        x = optimizer.solve(jac, advantages, ratio=ratio)  # A solve alone adds nothing.
+        if is_first:
+            optimizer.zero_grad(set_to_none)
+        if route == "solve":
+            jac.backward(-ratio * x / len(x))
+        else:
+            optimizer.backward(jac, advantages, ratio=ratio)
+
+    for seed in range(2):
+        add(10, is_first=True)
+        add(11, is_first=False)
+        with pytest.raises(RuntimeError, match="takes one solve"):
+            optimizer.step()
+        add(seed, is_first=True)
+        optimizer.step()
+        dense.step(minibatch(seed))
+        dense.check(model)
+
+
+@pytest.mark.parametrize("unscales", ["scaler", "optimizer"])
+def test_a_scaler_does_not_divide_what_backward_never_scaled(unscales):
+    model, scaler, (inputs, advantages, _) = network(), torch.amp.GradScaler("cpu"), minibatch(0)
+    optimizer, before = RAT(model.parameters()), flat(model)
+    optimizer.backward(jacobian(model, model, inputs), advantages)
+    scaler.scale(model(inputs).mean()).backward()
+    if unscales == "scaler":
+        scaler.unscale_(optimizer)
+    with pytest.raises(RuntimeError, match="no loss scale"):
+        scaler.step(optimizer)
+    assert torch.equal(flat(model), before)
