@@ -104,7 +104,7 @@ class RAT(SGD):
             the clip. ``None`` keeps nothing.
         decay: from 0 to 1. Only ``"kaczmarz"`` uses it.
         replica_group: ranks with the same parameters and their own samples. A step takes the mean
-            of their gradients before the clip.
+            of their gradients before the clip, and of their predicted KL divergences.
 
     Example:
         >>> optimizer = fastclip.optim.RAT(policy.parameters())
