@@ -133,7 +133,7 @@ template <class W>
 FASTCLIP_INLINE Floats current(Floats copy, Floats weight) {
   if constexpr (std::is_same_v<W, Half>) return from_half(to_half(copy)) == weight ? copy : weight;
   const auto rounded = (Floats)(round_to_bfloat(copy) & 0xffff0000);
-  return (rounded == weight) & (copy == copy) ? copy : weight;
+  return ((rounded == weight) & (copy == copy)) ? copy : weight;
 }
 
 // The plain and the master form, whose slots have the dtype S.
