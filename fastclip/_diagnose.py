@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.nn import Parameter
 
 import fastclip
+from fastclip._backends import cuda
 from fastclip._backends.batch import DTYPES
 
 
@@ -59,6 +60,20 @@ def _microseconds(device: str) -> list[float]:
     return [statistics.median(column) for column in zip(*times, strict=True)]
 
 
+def _remedy() -> str:
+    """How a user whose NVIDIA GPU works with torch gets the `cuda` back end."""
+    if cuda.driver_problem():
+        return (
+            "To get the faster cuda back end, update the NVIDIA driver. Or install a CUDA toolkit "
+            "that this driver supports, and run this in a clone of fastclip:\n"
+            "  CUDA_HOME=/path/to/that/toolkit FASTCLIP_CUDA=1 pip install ."
+        )
+    return (
+        "To get the faster cuda back end, run this in a clone of fastclip. It needs no CUDA "
+        "toolkit:\n  FASTCLIP_CUDA=1 pip install ."
+    )
+
+
 def diagnose() -> int:
     """Prints the report and returns the exit status."""
     info = fastclip.info()
@@ -77,6 +92,9 @@ def diagnose() -> int:
             except Exception as error:
                 status, failed = f"FAILED its check against float64: {error}", True
         print(f"  {name}: {status}")
+    # The checks above may have ruled the kernels out, for example as built for another GPU.
+    if cuda.has_gpu() and fastclip.info()["backends"]["cuda"] != "available":
+        print(_remedy())
     if not failed:
         for device in ["cpu", "cuda"] if torch.cuda.is_available() else ["cpu"]:
             if forced in (None, "torch") or _device_for(forced) == device:

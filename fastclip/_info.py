@@ -13,8 +13,9 @@ def info() -> dict[str, Any]:
 
     Returns:
         A dict with ``version``, ``torch``, ``backends`` (each name maps to ``"available"`` or to
-        the reason it is not), ``forced_backend``, ``cpu_isa`` (the instruction set in use) and
-        ``cuda_archs`` (what was compiled in).
+        the reason it is not), ``forced_backend``, ``cpu_isa`` (the instruction set in use),
+        ``cuda_archs`` and ``cuda_toolkit`` (what was compiled in, and with which CUDA), and
+        ``gpus`` (the back end of each GPU used so far).
     """
     return {
         "version": __version__,

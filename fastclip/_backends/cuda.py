@@ -1,5 +1,8 @@
 """The `cuda` back end: the kernels of csrc/cuda, two launches a clip."""
 
+import ctypes
+from functools import cache
+
 import torch
 from torch import Tensor
 
@@ -10,6 +13,10 @@ from fastclip._native import C
 opened: dict[int, C.cuda.Kernels] = {}
 """The kernels of each GPU used so far, by its index."""
 
+_DRIVER = "libcuda.so.1"
+_FIRST_DRIVERS = {12: "driver 525 or later", 13: "driver 580 or later"}
+"""The oldest driver that runs each major version of CUDA, whatever the minor one."""
+
 
 def archs() -> list[str]:
     return C.cuda.archs.split(";") if C.cuda.archs else []
@@ -19,13 +26,40 @@ def toolkit() -> str | None:
     return C.cuda.toolkit or None
 
 
+def has_gpu() -> bool:
+    """Whether torch has an NVIDIA GPU. Under ROCm it calls an AMD one ``cuda`` too."""
+    return torch.version.cuda is not None and torch.cuda.is_available()
+
+
+@cache
+def _driver_cuda() -> tuple[int, int]:
+    """The newest CUDA that the driver supports. torch has loaded the driver already."""
+    version = ctypes.c_int()
+    ctypes.CDLL(_DRIVER).cuDriverGetVersion(ctypes.byref(version))
+    return version.value // 1000, version.value % 1000 // 10
+
+
+def driver_problem() -> str | None:
+    """How the driver is too old for the kernels, if they were built and torch has an NVIDIA GPU."""
+    if C.cuda.problem or not has_gpu():
+        return None
+    needed, (major, minor) = int(C.cuda.toolkit.split(".")[0]), _driver_cuda()
+    if major >= needed:
+        return None
+    driver = _FIRST_DRIVERS.get(needed, "a newer one")
+    return (
+        f"the NVIDIA driver supports CUDA {major}.{minor}, but the kernels were built with CUDA "
+        f"{C.cuda.toolkit} and need {driver}"
+    )
+
+
 def problem() -> str | None:
     """Why the kernels cannot run here, as far as that shows without using a GPU."""
     if C.cuda.problem:
         return C.cuda.problem
     if torch.version.cuda is None:
         return "this torch was built without CUDA"
-    return None if torch.cuda.is_available() else "torch finds no GPU"
+    return driver_problem() if torch.cuda.is_available() else "torch finds no GPU"
 
 
 def takes(tensors: C.TensorList) -> bool:

@@ -58,7 +58,7 @@ def _is_checked(name: str, tensors: C.TensorList, device: torch.device) -> bool:
     return _scope(name, tensors) in _failures.get((name, device), ())
 
 
-def _obstacle(name: str, tensors: C.TensorList, checks: bool) -> str | None:
+def _obstacle(name: str, tensors: C.TensorList, *, checks: bool) -> str | None:
     """Why a back end cannot take ``tensors``. If ``checks``, it has to prove itself, once."""
     module, device = _MODULES[name], tensors.sources[0].device
     if (reason := module.problem()) is not None:
@@ -77,7 +77,7 @@ def _obstacle(name: str, tensors: C.TensorList, checks: bool) -> str | None:
 def _select(tensors: C.TensorList, device: torch.device) -> str:
     passed_over = {}
     for name in _KERNELS:
-        if (reason := _obstacle(name, tensors, True)) is None:
+        if (reason := _obstacle(name, tensors, checks=True)) is None:
             break
         passed_over[name] = reason
     else:
@@ -85,7 +85,8 @@ def _select(tensors: C.TensorList, device: torch.device) -> str:
     is_new = device not in _choices or _choices[device].name != name
     _choices[device] = Choice(name, passed_over)
     # A build without nvcc is meant to use Triton. Anything else here is news to the user.
-    if is_new and (name == "torch" or any(_failure(each, device) for each in passed_over)):
+    failed = any(_failure(each, device) for each in passed_over)
+    if is_new and (name == "torch" or failed or cuda.driver_problem()):
         reasons = "; ".join(f"{each}: {reason}" for each, reason in passed_over.items())
         warnings.warn(
             f"fastclip falls back to its slower {name} back end on {device} ({reasons})",
@@ -109,7 +110,7 @@ def choose(tensors: C.TensorList, forced: str | None) -> Callable[[C.TensorList]
     capturing = is_capturing(device)  # The self-check waits for the GPU, which capture forbids.
     name = forced or (_choices[device].name if device in _choices else None)
     if forced is not None:
-        reason = _obstacle(forced, tensors, device.type == "cuda" and not capturing)
+        reason = _obstacle(forced, tensors, checks=device.type == "cuda" and not capturing)
         if reason is not None:
             raise RuntimeError(f"the {forced} back end was forced, but cannot run: {reason}")
     elif name != "torch" and not capturing:
