@@ -3,41 +3,57 @@ PYTHON ?= python3
 TORCH ?= 2.13.0
 VENV ?= .venv
 JOBS ?= auto
+# A machine with no NVIDIA GPU could not run the CUDA kernels, which take minutes to compile.
+FASTCLIP_CUDA ?= $(shell nvidia-smi -L >/dev/null 2>&1 || echo 0)
 
-export PATH := $(abspath $(VENV))/bin:$(PATH)
-export PYTHONPATH := $(CURDIR)
-PIP := $(VENV)/bin/python -m pip install --quiet --disable-pip-version-check
+BIN := $(VENV)/bin
+# Apart from the other packages, because torch pins its own versions of NVIDIA's.
+TOOLKIT := $(VENV)/cuda-toolkit
+export PATH := $(abspath $(BIN)):$(PATH)
+export PYTHONPATH := $(CURDIR):$(abspath $(TOOLKIT))
+# Byte-compiling all of torch would take longer than the demo's build.
+PIP := PYTHONPATH= $(BIN)/python -m pip install --quiet --disable-pip-version-check --no-compile
+# Idle threads must sleep, since each test process has its own pool.
+PYTEST = OMP_WAIT_POLICY=passive $(BIN)/python -m pytest -n $(JOBS) --dist worksteal
 NATIVE = $(shell find bench csrc tests -name '*.cpp' -o -name '*.h' -o -name '*.cu' -o -name '*.cuh')
 
-.PHONY: build demo test test-slow bench lint format clean
+# Installs NVIDIA's compiler if a build under FASTCLIP_CUDA=$(1) would need it.
+fetch_nvcc = set -f; needed=$$(FASTCLIP_CUDA=$(1) $(BIN)/python -m build_system.cuda) && \
+	{ test -z "$$needed" || $(PIP) --target $(TOOLKIT) $$needed; }
+
+.PHONY: build demo test test-slow toolkit bench lint format clean
 
 # Compiles the native module in place. Only what changed is rebuilt.
 build: $(VENV)/has-build
-	$(VENV)/bin/python setup.py --quiet build_ext --inplace
+	@$(call fetch_nvcc,$(FASTCLIP_CUDA))
+	FASTCLIP_CUDA=$(FASTCLIP_CUDA) $(BIN)/python setup.py --quiet build_ext --inplace
 
 demo: build
-	$(VENV)/bin/python examples/demo.py
+	$(BIN)/python examples/demo.py
 
-# Idle threads must sleep, since each test process has its own pool.
-test: build $(VENV)/has-test
-	OMP_WAIT_POLICY=passive $(VENV)/bin/python -m pytest -n $(JOBS) --dist worksteal $(ARGS)
+test: build $(VENV)/has-bytecode
+	$(PYTEST) $(ARGS)
 
-# A tensor above 2^31 elements, the compiled CUDA for sm_80, and the Arm kernels under qemu.
-test-slow: build $(VENV)/has-test
-	$(VENV)/bin/python -m pytest -m slow -rs $(ARGS)
+# The long sweeps, the emulated GPUs, the sanitizers and the Arm kernels.
+test-slow: build $(VENV)/has-bytecode toolkit
+	$(PYTEST) -m slow -rs $(ARGS)
+
+# The tests compile and emulate the CUDA kernels, which takes a toolkit but no GPU.
+toolkit: $(VENV)/has-build
+	@$(call fetch_nvcc,1)
 
 bench: build $(VENV)/has-bench
-	$(VENV)/bin/python -m bench $(ARGS)
+	$(BIN)/python -m bench $(ARGS)
 
 lint: $(VENV)/has-lint
-	ruff check .
-	ruff format --check .
-	clang-format --dry-run --Werror $(NATIVE)
-	mypy
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/clang-format --dry-run --Werror $(NATIVE)
+	$(BIN)/mypy
 
 format: $(VENV)/has-lint
-	ruff format .
-	clang-format -i $(NATIVE)
+	$(BIN)/ruff format .
+	$(BIN)/clang-format -i $(NATIVE)
 
 clean:
 	rm -rf build dist fastclip/*.so fastclip/triton_kernels *.egg-info
@@ -50,4 +66,10 @@ $(VENV)/torch-$(TORCH):
 # Naming torch again keeps any other package from replacing it.
 $(VENV)/has-%: $(VENV)/torch-$(TORCH) pyproject.toml
 	$(PIP) --group $* torch==$(TORCH)
+	touch $@
+
+# Or a warning about another package's syntax would fail the first test to import it. Some packages
+# hold files for other versions of Python, which do not compile.
+$(VENV)/has-bytecode: $(VENV)/has-test
+	$(BIN)/python -W ignore -m compileall -qq -j 0 $(VENV)/lib || true
 	touch $@

@@ -11,6 +11,8 @@ from pathlib import Path
 from setuptools import Extension, find_packages, setup
 from setuptools.command.build_ext import build_ext
 
+from build_system import cuda
+
 ROOT = Path(__file__).resolve().parent
 # The folder is installed inside fastclip, since Triton has a package of that name itself.
 KERNELS = "triton_kernels"
@@ -44,7 +46,7 @@ class CMakeBuild(build_ext):  # type: ignore[misc, unused-ignore]
             f"-Dpybind11_DIR={package_dir('pybind11') / 'share/cmake/pybind11'}",
             f"-DDLPACK_INCLUDE_DIR={package_dir('tvm_ffi') / 'include'}",
             f"-DFASTCLIP_WERROR={os.environ.get('FASTCLIP_WERROR', '0')}",
-            f"-DFASTCLIP_CUDA={os.environ.get('FASTCLIP_CUDA', '')}",
+            *cuda.cmake_options(),
             *shlex.split(os.environ.get("CMAKE_ARGS", "")),
         ]
         subprocess.run(configure, check=True)

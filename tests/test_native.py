@@ -9,6 +9,8 @@ import pytest
 from fastclip._backends import cpu
 from tests.commands import run
 
+pytestmark = pytest.mark.slow
+
 SOURCE = Path(__file__).with_name("native")
 CHECKS = sorted(path.stem for path in SOURCE.glob("*_check.cpp"))
 X86 = platform.machine() == "x86_64"
@@ -40,7 +42,6 @@ def test_wide_code_cannot_leak_into_the_baseline(tmp_path):
     assert [line for line in code if "fastclip::avx512::" not in line] == []
 
 
-@pytest.mark.slow
 def test_the_portable_kernels_on_aarch64(tmp_path):
     if not (shutil.which("aarch64-linux-gnu-g++") and shutil.which("qemu-aarch64")):
         pytest.skip("needs Debian's g++-aarch64-linux-gnu and qemu-user")

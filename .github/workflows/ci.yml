@@ -18,23 +18,47 @@ jobs:
   test:
     name: torch ${{ matrix.torch }}
     runs-on: ubuntu-24.04
-    timeout-minutes: 45
+    timeout-minutes: 60
     strategy:
       fail-fast: false
       matrix:
-        torch: ["2.11.0", "2.14.1"] # The oldest and the newest supported.
+        torch: ["2.11.0", "2.16.0"] # The oldest and the newest supported.
     steps:
       - uses: actions/checkout@v5
       - uses: actions/setup-python@v6
         with:
           python-version: "3.11"
-      - run: make test TORCH=${{ matrix.torch }}
+      - run: sudo apt-get update && sudo apt-get install -y g++-aarch64-linux-gnu qemu-user
+      - run: make toolkit test test-slow TORCH=${{ matrix.torch }}
 
-  cuda:
-    name: lint, packages and the CUDA kernels, with no GPU
+  clang:
+    name: clang on ${{ matrix.runner }}
+    runs-on: ${{ matrix.runner }}
+    timeout-minutes: 45
+    strategy:
+      fail-fast: false
+      matrix:
+        runner: [ubuntu-24.04, macos-15] # The second is Arm.
+    env:
+      CXX: clang++
+      FASTCLIP_WERROR: 1
+    steps:
+      - uses: actions/checkout@v5
+      - uses: actions/setup-python@v6
+        with:
+          python-version: "3.11"
+      - run: make demo
+      # The empty -m takes the slow tests too.
+      - run: make test ARGS="-m '' tests/semantic tests/backends tests/test_native.py"
+
+  all-checks:
+    name: .ci/run, with an installed CUDA toolkit and no GPU
     runs-on: ubuntu-24.04
     container: nvidia/cuda:13.0.0-devel-ubuntu24.04
     timeout-minutes: 60
+    env:
+      FASTCLIP_CUDA: 1
+      TORCH_CUDA_ARCH_LIST: "9.0"
     steps:
       - run: apt-get update && apt-get install -y git make python3-dev python3-venv
       - uses: actions/checkout@v5
@@ -50,14 +74,7 @@ jobs:
         runner: [ubuntu-24.04, ubuntu-24.04-arm]
     steps:
       - uses: actions/checkout@v5
-      - uses: pypa/cibuildwheel@v3.2.1
-        env:
-          CIBW_BUILD: cp31[0-4]-manylinux_*
-          # The image has no nvcc, so these wheels leave GPUs to Triton.
-          CIBW_ENVIRONMENT: FASTCLIP_CUDA=0
-          # Checks each back end against float64. Installing torch is slow, so for one Python only.
-          CIBW_TEST_COMMAND: python -m fastclip
-          CIBW_TEST_SKIP: cp31[0134]-*
+      - uses: pypa/cibuildwheel@v3.2.1 # pyproject.toml has its settings.
       - uses: actions/upload-artifact@v5
         with:
           name: wheels-${{ matrix.runner }}

@@ -3,7 +3,7 @@
 file(GLOB cpu_sources CONFIGURE_DEPENDS ${CMAKE_CURRENT_LIST_DIR}/*.cpp)
 file(GLOB kernel_sources CONFIGURE_DEPENDS ${CMAKE_CURRENT_LIST_DIR}/kernels/*.cpp)
 
-add_library(fastclip_cpu STATIC ${cpu_sources})
+add_library(fastclip_cpu OBJECT ${cpu_sources})
 # Outside the kernels no multiply and add are fused, so that decisions have torch's bits on Arm too.
 target_compile_options(fastclip_cpu PRIVATE ${FASTCLIP_WARNINGS} PUBLIC -ffp-contract=off)
 
@@ -12,7 +12,7 @@ function(add_kernels isa vector_bytes)
   target_compile_definitions(kernels_${isa} PRIVATE FASTCLIP_ISA=${isa}
                                                     FASTCLIP_VECTOR_BYTES=${vector_bytes})
   target_compile_options(kernels_${isa} PRIVATE ${FASTCLIP_WARNINGS} -ffp-contract=fast ${ARGN})
-  target_sources(fastclip_cpu PRIVATE $<TARGET_OBJECTS:kernels_${isa}>)
+  target_sources(fastclip_cpu INTERFACE $<TARGET_OBJECTS:kernels_${isa}>)
 endfunction()
 
 add_kernels(generic 16)

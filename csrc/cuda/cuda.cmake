@@ -1,9 +1,6 @@
 # The fastclip_cuda library: the kernels if they can be built, and cuda_build.h in any case.
 
 include(${CMAKE_CURRENT_LIST_DIR}/toolkit.cmake)
-if(NOT FASTCLIP_CUDA MATCHES "^[01]?$")
-  message(FATAL_ERROR "FASTCLIP_CUDA must be 0, 1 or unset, not '${FASTCLIP_CUDA}'")
-endif()
 find_cuda_toolkit()
 
 add_library(fastclip_cuda INTERFACE)
@@ -35,7 +32,9 @@ if(NOT DEFINED cuda_problem)
   # A static runtime, so that the module imports without a driver and beside any torch's own.
   target_link_libraries(fastclip_cuda INTERFACE cuda_kernels ${cuda_runtime} pthread dl rt)
 elseif(FASTCLIP_CUDA STREQUAL "1")
-  message(FATAL_ERROR "FASTCLIP_CUDA=1, but this would be ${cuda_problem}")
+  message(FATAL_ERROR "FASTCLIP_CUDA=1, but this would be ${cuda_problem}\n"
+          "CUDACXX=none takes NVIDIA's Python packages in place of this machine's toolkit, and "
+          "CUDAHOSTCXX gives nvcc another C++ compiler.")
 elseif(NOT FASTCLIP_CUDA STREQUAL "0")
   message(WARNING "No CUDA kernels, so GPUs will need Triton. This is ${cuda_problem}")
 endif()

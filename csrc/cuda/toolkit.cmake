@@ -1,4 +1,4 @@
-# Finds nvcc and picks the architectures. CMake's own CUDA support is not used, because it makes an
+# Tries nvcc and picks the architectures. CMake's own CUDA support is not used, because it makes an
 # unusable toolkit a fatal error, and remembers a missing one.
 
 # One binary serves every GPU of the same major version and a later minor one. So the default is the
@@ -13,6 +13,22 @@ function(default_archs known)
     endif()
   endforeach()
   set(archs ${archs} compute_${newest} PARENT_SCOPE)
+endfunction()
+
+# This machine's GPUs, and PTX of the newest. A GPU that the toolkit does not know gets the default,
+# which has a binary of its major version or PTX that its driver can compile.
+function(local_archs known gpus)
+  set(unknown ${gpus})
+  list(REMOVE_ITEM unknown ${known})
+  list(FILTER gpus EXCLUDE REGEX "^[1-6].$")
+  if(unknown OR NOT gpus)
+    default_archs("${known}")
+  else()
+    list(GET gpus -1 newest)
+    list(TRANSFORM gpus PREPEND sm_ OUTPUT_VARIABLE archs)
+    list(APPEND archs compute_${newest})
+  endif()
+  set(archs ${archs} PARENT_SCOPE)
 endfunction()
 
 # TORCH_CUDA_ARCH_LIST, such as "8.0;9.0a 12.0+PTX" or "Hopper".
@@ -52,30 +68,19 @@ function(find_cuda_toolkit)
   if(FASTCLIP_CUDA STREQUAL "0")
     give_up("built with FASTCLIP_CUDA=0")
   endif()
-  if(NOT "$ENV{CUDACXX}" STREQUAL "")
-    find_program(nvcc "$ENV{CUDACXX}" NO_CACHE)
-  else()
-    find_program(nvcc nvcc HINTS ENV CUDA_HOME ENV CUDA_PATH PATHS /usr/local/cuda
-                 PATH_SUFFIXES bin NO_CACHE)
+  set(nvcc "${FASTCLIP_NVCC}")
+  if(nvcc STREQUAL "")
+    give_up("built without nvcc 12.0 or later")
   endif()
-  if(NOT nvcc)
-    give_up("built without nvcc: put it on PATH, or set CUDA_HOME, and reinstall")
-  endif()
-
-  execute_process(COMMAND ${nvcc} --version OUTPUT_VARIABLE banner ERROR_QUIET)
+  execute_process(COMMAND ${nvcc} --version OUTPUT_VARIABLE banner)
   string(REGEX MATCH "release ([0-9]+\\.[0-9]+)" found "${banner}")
   set(version "${CMAKE_MATCH_1}")
-  if(NOT found)
-    give_up("built with an nvcc that does not run (${nvcc})")
-  elseif(version VERSION_LESS 12.0)
-    give_up("built with nvcc ${version}, but the kernels need 12.0 or later")
-  endif()
 
   execute_process(COMMAND ${nvcc} --list-gpu-code OUTPUT_VARIABLE listing)
   string(REGEX MATCHALL "[0-9]+" known "${listing}")
   list(SORT known COMPARE NATURAL)
   if("$ENV{TORCH_CUDA_ARCH_LIST}" STREQUAL "")
-    default_archs("${known}")
+    local_archs("${known}" "${FASTCLIP_GPUS}")
   else()
     requested_archs("${known}" "$ENV{TORCH_CUDA_ARCH_LIST}")
   endif()

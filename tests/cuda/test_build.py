@@ -1,21 +1,21 @@
-"""The build finds a toolkit, or does without and says why."""
+"""The build finds a toolkit, fetches one, or does without and says why.
 
-import importlib.util
-import json
+scripts/check-packages runs whole builds, with and without the CUDA kernels.
+"""
+
+import importlib.metadata
 import os
 import shutil
-import sys
 
 import pytest
-import torch
 
-import fastclip
-from fastclip._native import C
+from build_system import cuda
 from tests.commands import run
-from tests.cuda.toolkit import ROOT, SOURCES, nvcc
+from tests.cuda.toolkit import SOURCES, nvcc
 
 KNOWN = "52;70;75;80;86;89;90;100;103;120;121"
-SWITCHES = ("CUDACXX", "CUDAHOSTCXX", "FASTCLIP_CUDA", "TORCH_CUDA_ARCH_LIST", "CMAKE_ARGS")
+DEFAULT = "sm_75;sm_80;sm_90;sm_100;sm_120;compute_120"
+SWITCHES = ("CUDACXX", "CUDAHOSTCXX", "FASTCLIP_CUDA", "TORCH_CUDA_ARCH_LIST")
 
 
 def environment(**switches):
@@ -23,6 +23,7 @@ def environment(**switches):
 
 
 def executable(path, script):
+    path.parent.mkdir(parents=True, exist_ok=True)
     path.write_text(f"#!/bin/sh\n{script}\n")
     path.chmod(0o755)
     return str(path)
@@ -49,8 +50,7 @@ def evaluate(cmake, tmp_path):
 
 
 def test_the_default_architectures_cover_every_family(evaluate):
-    archs = evaluate(f'default_archs("{KNOWN}")', "archs")
-    assert archs == "sm_75;sm_80;sm_90;sm_100;sm_120;compute_120"
+    assert evaluate(f'default_archs("{KNOWN}")', "archs") == DEFAULT
 
 
 @pytest.mark.parametrize(
@@ -67,15 +67,17 @@ def test_torch_cuda_arch_list(evaluate, request_, archs):
 
 
 @pytest.mark.parametrize(
-    ("script", "problem"),
+    ("gpus", "archs"),
     [
-        ("echo 'Cuda compilation tools, release 11.5, V11.5.119'", "nvcc 11.5, but"),
-        ("exit 1", "does not run"),
+        ("86", "sm_86;compute_86"),
+        ("52;89;90", "sm_89;sm_90;compute_90"),
+        ("90;130", DEFAULT),
+        ("52", DEFAULT),
+        ("", DEFAULT),
     ],
 )
-def test_an_unusable_nvcc(evaluate, tmp_path, script, problem):
-    fake = executable(tmp_path / "nvcc", script)
-    assert problem in evaluate("find_cuda_toolkit()", "cuda_problem", CUDACXX=fake)
+def test_the_architectures_of_this_machine(evaluate, gpus, archs):
+    assert evaluate(f'local_archs("{KNOWN}" "{gpus}")', "archs") == archs
 
 
 def test_the_switch(evaluate):
@@ -83,42 +85,106 @@ def test_the_switch(evaluate):
     assert evaluate(code, "cuda_problem") == "built with FASTCLIP_CUDA=0"
 
 
+def test_no_nvcc(evaluate):
+    assert evaluate("find_cuda_toolkit()", "cuda_problem").startswith("built without nvcc")
+
+
+def with_nvcc():
+    return f'set(FASTCLIP_NVCC "{nvcc()}")\nfind_cuda_toolkit()'
+
+
+@pytest.mark.slow
+def test_a_real_toolkit_builds_for_the_gpus_present(evaluate):
+    code = f"set(FASTCLIP_GPUS 89)\n{with_nvcc()}"
+    assert evaluate(code, "cuda_archs") == "sm_89;compute_89"
+
+
 def test_a_host_compiler_that_nvcc_rejects(evaluate, tmp_path):
     host = executable(tmp_path / "g++", 'exec g++ -U__GNUC__ -D__GNUC__=99 "$@"')
-    problem = evaluate("find_cuda_toolkit()", "cuda_problem", CUDACXX=nvcc(), CUDAHOSTCXX=host)
-    assert "unsupported GNU version" in problem
+    assert "unsupported GNU version" in evaluate(with_nvcc(), "cuda_problem", CUDAHOSTCXX=host)
 
 
 def test_no_architecture_left(evaluate):
-    switches = {"CUDACXX": nvcc(), "TORCH_CUDA_ARCH_LIST": "3.5"}
-    assert "none of the GPUs" in evaluate("find_cuda_toolkit()", "cuda_problem", **switches)
+    assert "none of the GPUs" in evaluate(with_nvcc(), "cuda_problem", TORCH_CUDA_ARCH_LIST="3.5")
 
 
-def test_the_real_runtime_refuses_cleanly_without_a_gpu():
-    if not fastclip.info()["cuda_archs"] or shutil.which("nvidia-smi"):
-        pytest.skip("needs the CUDA kernels, and no driver")
-    with pytest.raises(RuntimeError, match="CUDA error while opening the GPU"):
-        C.cuda.Kernels(torch.device("cuda", 0))
+def banner(version):
+    return f"echo 'Cuda compilation tools, release {version}, V{version}.1'"
 
 
-def test_a_build_without_nvcc_works_and_says_so(cmake, tmp_path):
-    for requirement in ("setuptools", "pybind11", "tvm_ffi"):
-        if importlib.util.find_spec(requirement) is None:
-            pytest.skip(f"the build requirement {requirement} is not installed")
-    unoptimised = executable(tmp_path / "launcher", 'exec "$@" -O0')
-    env = environment(
-        CUDACXX=str(tmp_path / "absent"), CMAKE_ARGS=f"-DCMAKE_CXX_COMPILER_LAUNCHER={unoptimised}"
+@pytest.fixture
+def machine(monkeypatch, tmp_path):
+    """Sets up stand-ins for nvidia-smi, the machine's nvcc and NVIDIA's package."""
+    site = tmp_path / "site"
+    find = importlib.metadata.distributions
+    monkeypatch.setattr(
+        importlib.metadata, "distributions", lambda name: find(name=name, path=[site])
     )
-    package = tmp_path / "lib" / "fastclip"
-    shutil.copytree(ROOT / "fastclip", package, ignore=shutil.ignore_patterns("*.so"))
-    folders = ("--build-lib", package.parent, "--build-temp", tmp_path / "temp")
-    run(sys.executable, "setup.py", "-q", "build_ext", *folders, cwd=ROOT, env=env)
+    monkeypatch.setenv("PATH", str(tmp_path))
+    monkeypatch.setenv("CUDACXX", "nvcc")
 
-    code = (
-        "import json, torch, fastclip\n"
-        "print(json.dumps([fastclip.info(), fastclip.get_total_norm([torch.ones(4)]).item()]))"
-    )
-    info, norm = json.loads(run(sys.executable, "-c", code, cwd=package.parent).splitlines()[-1])
-    assert info["backends"]["cuda"].startswith("built without nvcc")
-    assert info["cuda_archs"] == []
-    assert norm == 2
+    def machine(*, switch="", gpus=None, nvcc=None, package=False):
+        monkeypatch.setenv("FASTCLIP_CUDA", switch)
+        if gpus is not None:
+            executable(tmp_path / "nvidia-smi", f"printf '{gpus}'")
+        if nvcc is not None:
+            executable(tmp_path / "nvcc", nvcc)
+        if package:
+            executable(site / "nvidia/cu13/bin/nvcc", banner("13.2"))
+            (site / "nvidia_cuda_nvcc-13.2.dist-info").mkdir()
+            (site / "nvidia_cuda_nvcc-13.2.dist-info/RECORD").write_text("nvidia/cu13/bin/nvcc,,\n")
+
+    return machine
+
+
+H100 = "9.0, 580.65.06\n"
+
+
+@pytest.mark.parametrize(
+    ("setup", "fetches"),
+    [
+        ({}, False),
+        ({"gpus": "No devices were found\n"}, False),
+        ({"gpus": H100}, True),
+        ({"gpus": "6.1, 580.65.06\n" + H100}, True),
+        ({"gpus": "9.0, 575.57.08\n"}, False),
+        ({"gpus": "7.0, 580.65.06\n"}, False),
+        ({"gpus": H100, "switch": "0"}, False),
+        ({"gpus": H100, "nvcc": banner("12.0")}, False),
+        ({"gpus": H100, "nvcc": banner("11.5")}, True),
+        ({"gpus": H100, "nvcc": "exit 1"}, True),
+        ({"switch": "1"}, True),
+        ({"switch": "1", "nvcc": banner("12.8")}, False),
+        ({"switch": "1", "package": True}, False),
+    ],
+)
+def test_nvidias_packages_are_fetched_only_when_needed(machine, setup, fetches):
+    machine(**setup)
+    assert cuda.requirements() == ([cuda.TOOLKIT] if fetches else [])
+
+
+@pytest.mark.parametrize(
+    ("own", "found"), [("12.8", "nvcc"), ("11.8", "site/nvidia/cu13/bin/nvcc")]
+)
+def test_the_machines_nvcc_comes_first_if_it_is_new_enough(machine, tmp_path, own, found):
+    machine(nvcc=banner(own), package=True)
+    assert cuda.find_nvcc() == str(tmp_path / found)
+
+
+def test_cuda_home_comes_before_the_path(machine, monkeypatch, tmp_path):
+    machine(nvcc=banner("13.0"))
+    monkeypatch.delenv("CUDACXX")
+    monkeypatch.setenv("CUDA_HOME", str(tmp_path / "home"))
+    assert executable(tmp_path / "home/bin/nvcc", banner("12.4")) == cuda.find_nvcc()
+
+
+@pytest.mark.parametrize(("switch", "archs"), [("", "90;120"), ("1", "")])
+def test_a_build_that_insists_ignores_the_gpus_present(machine, switch, archs):
+    machine(switch=switch, gpus="12.0, 580.65.06\n" + 2 * H100)
+    assert f"-DFASTCLIP_GPUS={archs}" in cuda.cmake_options()
+
+
+def test_a_misspelt_switch(machine):
+    machine(switch="yes")
+    with pytest.raises(ValueError, match="FASTCLIP_CUDA must be 0, 1 or unset, not 'yes'"):
+        cuda.requirements()

@@ -12,7 +12,7 @@ from fastclip._native import C
 from fastclip._rules import ALL_RULES, RULES, Method, Row, Storage
 from tests.cuda import emulator
 
-pytestmark = pytest.mark.filterwarnings("error")
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("error")]
 
 CPU = torch.device("cpu")
 EVERY_STEP = [Kinds.of(bits, rule) for rule in range(len(ALL_RULES)) for bits in STORAGES]

@@ -2,12 +2,12 @@
 
 import os
 import re
-import shutil
 from functools import cache
 from pathlib import Path
 
 import pytest
 
+from build_system.cuda import find_nvcc
 from tests.commands import run
 
 ROOT = Path(__file__).resolve().parents[2]
@@ -15,15 +15,9 @@ SOURCES = ROOT / "csrc"
 
 
 def nvcc():
-    homes = [os.environ.get("CUDA_HOME"), os.environ.get("CUDA_PATH")]
-    folders = [
-        *(f"{home}/bin" for home in homes if home),
-        os.environ["PATH"],
-        "/usr/local/cuda/bin",
-    ]
-    found = shutil.which(os.environ.get("CUDACXX") or "nvcc", path=os.pathsep.join(folders))
+    found = find_nvcc()
     assert found or os.environ.get("FASTCLIP_CUDA") != "1", "FASTCLIP_CUDA=1, but there is no nvcc"
-    return found or pytest.skip("the CUDA toolkit is not installed")
+    return found or pytest.skip("there is no CUDA toolkit: `make toolkit` fetches one")
 
 
 @cache

@@ -1,0 +1,1 @@
+"""What the build decides before CMake starts. None of it is installed."""
