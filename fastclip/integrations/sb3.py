@@ -2,6 +2,8 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable
+from functools import partial
+from itertools import islice
 from typing import Any, ClassVar, Literal
 
 import torch
@@ -17,6 +19,7 @@ __all__ = ["RAT"]
 
 _Observations = Tensor | dict[str, Tensor]
 _RATIO_BOUNDS = 0.1, 10.0
+_RAISED_ENT_COEF = 0.1  # in units of the normalised advantages
 
 
 class RAT(OnPolicyAlgorithm):  # type: ignore[misc]
@@ -28,12 +31,14 @@ class RAT(OnPolicyAlgorithm):  # type: ignore[misc]
 
     Args:
         learning_rate: the actor's highest rate, or a function of the progress that remains.
-        batch_size: the samples in one solve. A rollout's last minibatch may have fewer.
+        batch_size: the samples in one solve. A pass leaves out the few that are left over.
         n_epochs: the actor's passes over a rollout.
         max_kl: as for :class:`fastclip.optim.RAT`. So are ``memory`` and ``decay``.
-        damping: likewise. Ten times the optimizer's default learns faster here.
+        damping: likewise. Stable-Baselines3's networks learn better with ten times its default.
         log_std_rate: the rate of a Gaussian policy's ``log_std``, as a share of the actor's. At 1,
             the policy narrows about twice as fast as PPO's.
+        min_entropy: while the entropy of discrete actions is below this, in nats, ``ent_coef`` is
+            raised by 0.1. Natural gradients would otherwise soon end all exploration.
         vf_learning_rate: the critic's rate. Its last layer's is multiplied by the spread of the
             returns, so that rewards of any size are learnt as quickly.
         vf_batch_size: the samples in one of the critic's steps.
@@ -69,6 +74,7 @@ class RAT(OnPolicyAlgorithm):  # type: ignore[misc]
         memory: Literal["gradient", "kaczmarz"] | None = "kaczmarz",
         decay: float = 0.9,
         log_std_rate: float = 0.2,
+        min_entropy: float = 0.3,
         normalize_advantage: bool = True,
         ent_coef: float = 0.0,
         vf_learning_rate: float = 1e-3,
@@ -118,7 +124,7 @@ class RAT(OnPolicyAlgorithm):  # type: ignore[misc]
         self.batch_size, self.n_epochs, self.log_std_rate = batch_size, n_epochs, log_std_rate
         self.max_kl, self.damping, self.memory, self.decay = max_kl, damping, memory, decay
         self.normalize_advantage, self.vf_learning_rate = normalize_advantage, vf_learning_rate
-        self.vf_batch_size, self.vf_epochs = vf_batch_size, vf_epochs
+        self.vf_batch_size, self.vf_epochs, self.min_entropy = vf_batch_size, vf_epochs, min_entropy
         if _init_setup_model:
             self._setup_model()
 
@@ -133,6 +139,8 @@ class RAT(OnPolicyAlgorithm):  # type: ignore[misc]
         for name in ("log_std_rate", "vf_learning_rate", "max_grad_norm"):
             if not (value := getattr(self, name)) > 0:
                 raise ValueError(f"`{name}` must be positive, not {value!r}")
+        if not self.min_entropy >= 0:
+            raise ValueError(f"`min_entropy` must be at least 0, not {self.min_entropy!r}")
 
     def _setup_model(self) -> None:
         self._check_settings()
@@ -140,6 +148,7 @@ class RAT(OnPolicyAlgorithm):  # type: ignore[misc]
         self.policy_kwargs = {"share_features_extractor": False} | given
         super()._setup_model()
         self.policy_kwargs, policy = given, self.policy
+        policy._get_constructor_parameters = partial(_constructor_parameters, policy)
 
         actor, critic = self._actor_and_critic()
         groups = _apart(actor, [policy.log_std] if hasattr(policy, "log_std") else [])
@@ -206,7 +215,9 @@ class RAT(OnPolicyAlgorithm):  # type: ignore[misc]
                 group["lr"] *= self.log_std_rate
         buffer, logs = self.rollout_buffer, defaultdict[str, list[Tensor]](list)
         for _ in range(self.n_epochs):
-            for batch in buffer.get(self.batch_size):
+            # A short last minibatch would take a whole step, judged on its few samples.
+            whole = max(self.n_steps * self.n_envs // self.batch_size, 1)
+            for batch in islice(buffer.get(self.batch_size), whole):
                 for name, value in self._update_actor(batch).items():
                     logs[name].append(value)
 
@@ -239,14 +250,18 @@ class RAT(OnPolicyAlgorithm):  # type: ignore[misc]
         jac = self._jacobian(actor, batch.observations, actions)
         log_ratio = jac.output - batch.old_log_prob
         ratio = log_ratio.exp()
+        entropy = -(ratio * jac.output).mean()
+        ent_coef = self.ent_coef
+        if not isinstance(self.action_space, spaces.Box):
+            ent_coef += _RAISED_ENT_COEF * (entropy < self.min_entropy)
         # The bonus is a reward of -log_prob, so that its gradient is preconditioned with the rest.
-        bonus = self.ent_coef * (jac.output.mean() - jac.output)
+        bonus = ent_coef * (jac.output.mean() - jac.output)
         optimizer.zero_grad()
         optimizer.backward(jac, advantages + bonus, ratio=ratio.clamp(*_RATIO_BOUNDS))
         optimizer.step()
         return {
             "policy_gradient_loss": -(ratio * advantages).mean(),
-            "entropy_loss": (ratio * jac.output).mean(),
+            "entropy_loss": -entropy,
             "approx_kl": (ratio - 1 - log_ratio).mean(),
         }
 
@@ -279,6 +294,13 @@ class RAT(OnPolicyAlgorithm):  # type: ignore[misc]
 
     def _get_torch_save_params(self) -> tuple[list[str], list[str]]:
         return ["policy", "policy.optimizer", "actor_optimizer"], []
+
+
+def _constructor_parameters(policy: Any) -> dict[str, Any]:
+    """What ``policy.save`` stores. Stable-Baselines3 leaves out that there are two features
+    extractors, so its ``load`` would give the actor the critic's."""
+    saved = type(policy)._get_constructor_parameters(policy)
+    return saved | {"share_features_extractor": policy.share_features_extractor}
 
 
 def _apart(parameters: list[Tensor], special: Iterable[Tensor]) -> list[dict[str, Any]]:

@@ -85,6 +85,18 @@ def test_an_update_is_the_natural_gradient_in_its_trust_region(actions, use_sde)
     assert actions.contains(model.predict(np.zeros(3, np.float32))[0].astype(actions.dtype))
 
 
+@pytest.mark.parametrize(("actions", "bonus"), [(ACTIONS[0], 0.0), (ACTIONS[2], 0.1)], ids=str)
+def test_only_discrete_actions_below_their_least_entropy_get_a_bonus(actions, bonus):
+    def weights(**options):
+        uneven = {"net_arch": [4], "ortho_init": False}
+        model = small(Noise(actions), policy_kwargs=uneven, **options)
+        return flat(model.learn(16).policy.parameters())
+
+    assert torch.equal(weights(), weights(min_entropy=0))
+    torch.testing.assert_close(weights(min_entropy=9), weights(min_entropy=0, ent_coef=bonus))
+    assert not torch.allclose(weights(), weights(ent_coef=0.1))
+
+
 @pytest.mark.parametrize(
     ("policy", "env", "shared"),
     [
@@ -131,11 +143,28 @@ def test_vec_normalize_a_callback_and_the_logger(tmp_path):
     model = small(env, n_steps=11, tensorboard_log=str(tmp_path)).learn(66, callback)
     assert callback.best_mean_reward > -math.inf
     assert RAT.load(tmp_path / "best_model", env).num_timesteps == 66
-    logs = model.logger.name_to_value  # The last minibatch had one sample.
+    logs = model.logger.name_to_value
     assert all(map(math.isfinite, logs.values()))
     assert min(logs[f"train/{name}"] for name in ("approx_kl", "value_loss", "std")) > 0
     assert (logs["train/n_updates"], logs["train/skipped_steps"]) == (2, 0)
     assert (tmp_path / "RAT_1").exists()
+
+
+def test_a_policy_that_is_saved_alone_keeps_its_two_extractors(tmp_path):
+    policy = small(FakeImageEnv(screen_height=36, screen_width=36), "CnnPolicy").policy
+    policy.save(tmp_path / "policy")
+    loaded = type(policy).load(tmp_path / "policy", "cpu")
+    torch.testing.assert_close(loaded.state_dict(), policy.state_dict(), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize(("n_steps", "sizes"), [(34, [16, 16]), (5, [5])])
+def test_no_step_is_judged_on_a_few_samples_that_are_left_over(n_steps, sizes, monkeypatch):
+    model, seen = small(Noise(), n_steps=n_steps), []
+    monkeypatch.setattr(
+        model.actor_optimizer, "backward", lambda jac, *_, **__: seen.append(jac.shape[0])
+    )
+    model.learn(n_steps)
+    assert seen == sizes
 
 
 def test_the_critic_keeps_pace_with_large_rewards():
@@ -175,7 +204,7 @@ class OwnLikelihood(ActorCriticPolicy):
         *(({name: 0}, name) for name in ("n_steps", "n_epochs", "vf_epochs", "vf_batch_size")),
         *(({name: 1}, name) for name in ("n_steps", "batch_size")),
         *(({name: 0}, name) for name in ("max_kl", "damping", "vf_learning_rate", "max_grad_norm")),
-        ({"log_std_rate": -1}, "log_std_rate"),
+        *(({name: -1}, name) for name in ("log_std_rate", "min_entropy")),
         ({"memory": "none"}, "memory"),
         *(({name: 0.2}, name) for name in ("clip_range", "target_kl", "vf_coef")),
     ],
