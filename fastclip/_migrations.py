@@ -220,6 +220,8 @@ def policy_run(state: dict[str, Any]) -> dict[str, Any]:
             settings["max_kl"] = math.inf
         for envs in (each["envs"] for each in (state, *state["other_ranks"])):
             envs["sticky_actions"] = [0] * len(envs["seeds"])
+    if version < 6:
+        settings |= {"anchor": 0.0, "log_std_rate": 1.0}
     return state
 
 

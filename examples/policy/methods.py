@@ -88,8 +88,14 @@ class RAT(Method):
 
     def make_optimizer(self, max_norm: float | Tensor) -> Optimizer:
         memory: Any = None if self.settings.memory == "none" else self.settings.memory
+        groups: list[dict[str, Any]] = [{"params": self.parameters}]
+        if (log_std := self.actor.log_std) is not None and self.settings.log_std_rate != 1:
+            groups = [
+                {"params": [each for each in self.parameters if each is not log_std]},
+                {"params": [log_std], "lr": self.settings.lr * self.settings.log_std_rate},
+            ]
         return fastclip.optim.RAT(
-            self.parameters,
+            groups,
             self.settings.lr,
             max_kl=self.settings.max_kl if self.settings.max_kl < torch.inf else None,
             damping=self.settings.damping,

@@ -30,12 +30,14 @@ def by_method(name: str, text: str, *choices: str, low: float = 0) -> Any:
 
 
 # For RAT, and for the other methods. RAT's trust region does the work of a clip and a schedule.
+# Its minibatches are small, since a solve's cost for each sample grows with their size.
 DEFAULTS: dict[str, tuple[Any, Any]] = {
     "lr": (0.1, 0.05),
     "max_kl": (2e-4, 1e-3),
-    "damping": (1.0, 0.1),
     "clip": ("none", "step"),
     "schedule": ("constant", "kl"),
+    "horizon": (64, 256),
+    "epochs": (2, 4),
 }
 
 
@@ -59,15 +61,16 @@ class Settings:
         "rat with --shared: the value loss has its own Adam, or joins the actor's step",
         *("adam", "joint"),
     )
+    anchor: float = option(1.0, "--value-loss adam: weight of the KL that its steps cause")
     state_std: bool = switch("let the log-std depend on the state")
     flatten: bool = switch("give images to the MLP, and not to a CNN")
     actions: str = option("clip", "how continuous actions are kept in bounds", "clip", "tanh")
     max_observation: float = option(10.0, "clamp of the normalised observations")
     envs: int = option(32, "environments stepped together, on each rank", low=1)
-    horizon: int = option(256, "steps of each environment in a rollout", low=1)
+    horizon: int = by_method("horizon", "steps of each environment in a rollout", low=1)
     gamma: float = option(0.999, "discount", high=1)
     gae_lambda: float = option(0.95, "decay of the advantage estimate", high=1)
-    epochs: int = option(4, "passes over a rollout", low=1)
+    epochs: int = by_method("epochs", "passes over a rollout", low=1)
     minibatches: int = option(8, "updates a pass", low=1)
 
     normalize: str = option(
@@ -79,7 +82,7 @@ class Settings:
     min_ratio: float = option(0.1, "lower clamp of the importance ratio", high=1)
     max_ratio: float = option(10.0, "upper clamp of the importance ratio", low=1)
     entropy: float = option(0.0, "weight of the entropy bonus")
-    damping: float = by_method("damping", "added to the Fisher matrix", low=1e-12)
+    damping: float = option(0.1, "added to the Fisher matrix", low=1e-12)
     max_norm: float = option(0.5, "clip of the actor's gradient")
     clip: str = by_method(
         "clip",
@@ -97,6 +100,7 @@ class Settings:
     critic_max_norm: float = option(5.0, "clip of the critic's gradient in its own Adam")
 
     memory: str = option("kaczmarz", "rat: of earlier steps", "gradient", "none", "kaczmarz")
+    log_std_rate: float = option(0.2, "rat: rate of the log-std, as a share of --lr")
     cg_iterations: int = option(10, "fvp: conjugate-gradient steps", low=1)
     rescale: str = option(
         "fisher",
@@ -151,7 +155,8 @@ def published(algo: str) -> dict[str, Any]:
     # Their rate is 0.01. SGD's momentum sums the steps, so a tenth of it moves as far.
     kronecker = {"lr": 1e-3, "max_lr": 0.05, "damping": 1e-3, "momentum": 0.9, "clip": "gradient"}
     rat = {"lr": 0.05, "max_kl": math.inf, "clip": "step", "schedule": "kl"}
-    rat |= {"damping": 0.1, "memory": "gradient", "value_loss": "joint"}
+    rat |= {"memory": "gradient", "value_loss": "joint", "log_std_rate": 1.0}
+    rat |= {"horizon": 256, "epochs": 4}
     own: dict[str, Any] = {
         "rat": rat,
         "kfac": kronecker,
@@ -171,13 +176,14 @@ NEEDS: dict[tuple[str, ...], tuple[str, Callable[[Settings], bool]]] = {
     ("shared",): with_algo("rat", "ppo"),
     ("lr", "damping"): with_algo(*NATURAL),
     ("momentum",): with_algo(*NATURAL[1:]),
-    ("memory",): with_algo("rat"),
+    ("memory", "log_std_rate"): with_algo("rat"),
     ("max_kl",): with_algo("rat", "kfac", "ekfac"),
     ("cg_iterations", "rescale", "limit"): with_algo("fvp"),
     ("decay", "refresh"): with_algo("kfac", "ekfac"),
     ("ppo_lr", "ppo_clip"): with_algo("ppo"),
     ("limit",): ("--rescale fisher or l2", lambda s: s.rescale != "unit"),
     ("value_loss",): ("--algo rat --shared", lambda s: s.algo == "rat" and s.shared),
+    ("anchor",): ("--shared --value-loss adam", lambda s: s.shared and not s.is_joint),
     ("critic_lr", "critic_max_norm"): ("a critic that has its own Adam", lambda s: not s.is_joint),
     ("max_norm",): ("--clip step or gradient", lambda s: s.clip != "none"),
     ("target_kl", "max_lr"): ("--schedule kl", lambda s: s.schedule == "kl"),

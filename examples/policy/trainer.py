@@ -8,7 +8,9 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch import Tensor
 from torch.distributions import kl_divergence
+from torch.nn.functional import mse_loss
 
 import fastclip
 from policy import ranks
@@ -75,8 +77,8 @@ class Trainer:
         rng = np.random.default_rng([settings.seed, self.step, ranks.rank()])
         torch.manual_seed(rng.integers(2**63))
         batch = collect(self.envs, self.actor, self.critic, self.moments, settings)
-        minibatches = [
-            batch.take(indices)
+        draws = [
+            indices
             for _ in range(settings.epochs)
             for indices in torch.randperm(settings.batch_size).tensor_split(settings.minibatches)
         ]
@@ -84,18 +86,18 @@ class Trainer:
             before = self.actor(batch.observations)
 
         wall, cpu = time.perf_counter(), time.process_time()
-        norms = [self.method.update(minibatch) for minibatch in minibatches]
+        norms = [self.method.update(batch.take(indices)) for indices in draws]
         wall, cpu = time.perf_counter() - wall, time.process_time() - cpu
-        losses = [] if settings.is_joint else [self.update_critic(each) for each in minibatches]
+        losses = [] if settings.is_joint else self.fit_critic(batch, draws)
 
         with torch.no_grad():
             after = self.actor(batch.observations)
-            losses = losses or [self.value_loss(batch)]
+            losses = losses or [mse_loss(self.critic(batch.observations), batch.targets)]
             measures = kl_divergence(before, after), after.entropy(), torch.stack(losses)
             kl, entropy, loss = ranks.mean(torch.stack([each.mean() for each in measures])).tolist()
         if not (math.isfinite(kl) and any(map(math.isfinite, norms))):
             raise UsageError(f"training has diverged after step {self.step:,}; try a lower rate")
-        (group,) = optimizer.param_groups
+        group, *log_stds = optimizer.param_groups
         row = {
             "step": self.step + settings.rollout_steps,
             "mean_return": self.envs.mean_return,
@@ -111,18 +113,32 @@ class Trainer:
         }
         self.history.append(row)
         group["lr"] = next_rate(group["lr"], optimizer.defaults["lr"], kl, self.step, settings)
+        for each in log_stds:
+            each["lr"] = group["lr"] * settings.log_std_rate
         return row
 
-    def value_loss(self, batch: Batch) -> torch.Tensor:
-        return torch.nn.functional.mse_loss(self.critic(batch.observations), batch.targets)
+    def fit_critic(self, batch: Batch, draws: list[Tensor]) -> list[Tensor]:
+        """A step for each draw of samples. It returns their squared errors.
 
-    def update_critic(self, batch: Batch) -> torch.Tensor:
-        self.critic_optimizer.zero_grad()
-        loss = self.value_loss(batch)
-        loss.backward()
-        ranks.average_grads(list(self.critic.parameters()))
-        self.critic_optimizer.step()
-        return loss.detach()
+        On a shared trunk these steps would also move the policy, outside RAT's trust region. So
+        the loss then has the KL divergence from the policy that the actor's updates left.
+        """
+        settings, actor, critic, errors = self.settings, self.actor, self.critic, []
+        anchored = settings.shared and settings.anchor
+        with torch.no_grad():
+            before = actor.trunk(batch.observations) if anchored else None
+        for indices in draws:
+            features = critic.trunk(batch.observations[indices])
+            loss = mse_loss(critic.from_features(features), batch.targets[indices])
+            errors.append(loss.detach())
+            if before is not None:
+                kl = kl_divergence(*map(actor.from_features, (before[indices], features)))
+                loss = loss + settings.anchor * kl.mean()
+            self.critic_optimizer.zero_grad()
+            loss.backward(inputs=list(critic.parameters()))
+            ranks.average_grads(list(critic.parameters()))
+            self.critic_optimizer.step()
+        return errors
 
     def state_dict(self) -> dict[str, Any]:
         """Every rank must call this. The first one's result is the whole state."""

@@ -244,10 +244,10 @@ def test_flags_for_the_shared_rate_and_the_authors_settings(tmp_path):
     )
 
 
-def test_the_defaults_are_the_optimizers_but_for_the_damping():
+def test_the_defaults_are_the_optimizers():
     actor = Actor(1, 2, Lamp.action_space)
     ours = METHODS["rat"](actor, Settings()).optimizer.defaults
-    assert ours | {"max_norm": None} == fastclip.optim.RAT(actor.parameters(), damping=1).defaults
+    assert ours | {"max_norm": None} == fastclip.optim.RAT(actor.parameters()).defaults
     assert (ours["max_norm"], Settings().schedule) == (math.inf, "constant")
 
 
@@ -260,6 +260,8 @@ def test_the_defaults_are_the_optimizers_but_for_the_damping():
         *(f"--{name}" for name in ("ppo-clip=1", "value-loss=adam", "target-kl=1", "min-lr=0")),
         "--algo=fvp --rescale=unit --limit=1",
         "--clip=none --max-norm=1",
+        "--anchor=2",
+        "--algo=diag --log-std-rate=1",
         "--shared --published --critic-lr=1",
         "--shared --algo=ppo --critic-max-norm=1",
     ],
@@ -267,6 +269,25 @@ def test_the_defaults_are_the_optimizers_but_for_the_damping():
 def test_a_flag_that_would_be_ignored_is_refused(tmp_path, flags):
     with pytest.raises(UsageError, match=f"{flags.split()[-1].split('=')[0]} goes only with"):
         parse([f"--out={tmp_path}", *flags.split()])
+
+
+def test_the_log_std_keeps_its_share_of_a_scheduled_rate():
+    trainer = Trainer(Settings("Pendulum-v1", envs=2, hidden=4, steps=256, schedule="cosine"))
+    others, log_std = trainer.method.optimizer.param_groups
+    assert log_std["params"] == [trainer.actor.log_std]
+    assert (others["lr"], log_std["lr"]) == pytest.approx((0.1, 0.02))
+    trainer.iterate()
+    assert (others["lr"], log_std["lr"]) == pytest.approx((0.05005, 0.01001))
+
+
+def test_the_anchor_holds_a_narrow_policy_while_the_critic_learns():
+    def kl(anchor):
+        options = {"shared": True, "envs": 2, "hidden": 32, "epochs": 8, "lr": 0, "anchor": anchor}
+        trainer = Trainer(Settings("Pendulum-v1", **options))
+        trainer.actor.log_std.data.fill_(-4)
+        return trainer.iterate()["kl"]
+
+    assert 0 < kl(1) < kl(0) / 10
 
 
 def test_an_infinite_setting_is_strict_json(tmp_path):
@@ -320,7 +341,8 @@ def test_images_get_a_cnn(shape, channels):
     "options", [{}, {"shared": True}, {"algo": "kfac", "max_kl": 0.01}], ids=str
 )
 def test_pixels_are_scaled_and_learnt_from(options):
-    trainer = Trainer(Settings("Lamp-v0", hidden=8, envs=8, horizon=8, minibatches=2, **options))
+    sizes = {"hidden": 8, "envs": 8, "horizon": 8, "epochs": 4, "minibatches": 2}
+    trainer = Trainer(Settings("Lamp-v0", **sizes, **options))
     while trainer.step < 3000 and not trainer.iterate()["entropy"] < 0.1:
         pass
     assert trainer.envs.mean_return > 0.8
