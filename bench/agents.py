@@ -12,10 +12,12 @@ import numpy as np
 import torch
 from stable_baselines3 import PPO
 from stable_baselines3.common.env_util import make_vec_env
+from stable_baselines3.common.logger import Logger
 from stable_baselines3.common.torch_layers import BaseFeaturesExtractor
 from stable_baselines3.common.vec_env import VecNormalize
 from torch import Tensor, nn
 
+import fastclip
 from fastclip.integrations.sb3 import RAT
 
 ALGORITHMS: dict[str, Any] = {"rat": RAT, "ppo": PPO}
@@ -34,7 +36,12 @@ class SmallCNN(BaseFeaturesExtractor):  # type: ignore[misc]
         self.layers = nn.Sequential(convolution, nn.ReLU(), nn.Flatten(), linear, nn.ReLU())
 
     def forward(self, images: Tensor) -> Tensor:
-        return self.layers(images.movedim(-1, 1))
+        return self.layers(images.movedim(-1, 1).contiguous())
+
+
+PIXELS: dict[str, Any] = {"features_extractor_class": SmallCNN, "net_arch": []}
+# The default optimizer's arithmetic on our kernels. PPO takes the more steps, and gains the more.
+ADAM = {"optimizer_class": fastclip.optim.Adam, "optimizer_kwargs": {"eps": 1e-5}}
 
 
 def start(algorithm: str, task: str, seed: int, saved: Path) -> Any:
@@ -55,7 +62,7 @@ def start(algorithm: str, task: str, seed: int, saved: Path) -> Any:
         "CnnPolicy" if pixels else "MlpPolicy",
         normaliser or env,
         n_steps=ROLLOUT // ENVS,
-        policy_kwargs={"features_extractor_class": SmallCNN, "net_arch": []} if pixels else None,
+        policy_kwargs=ADAM | (PIXELS if pixels else {}),
         stats_window_size=EPISODES,
         seed=seed,
         device="cpu",
@@ -78,7 +85,10 @@ def save(model: Any, out: Path) -> None:
 def train(algorithm: str, task: str, seed: int, steps: int, out: Path, deadline: float) -> None:
     """Goes on until ``steps``, or until ``deadline`` on the monotonic clock."""
     torch.set_num_threads(1)
+    torch.distributions.Distribution.set_default_validate_args(False)
+    fastclip.patch()  # PPO's clip
     model = start(algorithm, task, seed, out / "model.zip")
+    model.set_logger(Logger(None, []))  # Or every call of `learn` would make a folder for its own.
     started = time.process_time() - (model.rows[-1][2] if model.rows else 0)
     while model.num_timesteps < steps:
         model.learn(1, log_interval=None, reset_num_timesteps=False)  # One rollout.

@@ -48,10 +48,10 @@ CHEETAH, ANT, MILLION = "HalfCheetah-v5", "Ant-v4", 1_000_000
 TASKS = {
     "cartpole": ("CartPole-v1", 60_000),
     "acrobot": ("Acrobot-v1", 100_000),
-    "pendulum": ("Pendulum-v1", 200_000),
-    "hopper": ("Hopper-v5", 300_000),
+    "pendulum": ("Pendulum-v1", 100_000),
+    "hopper": ("Hopper-v5", 250_000),
     "halfcheetah": (CHEETAH, MILLION),
-    "ant": ("Ant-v5", 400_000),
+    "ant": ("Ant-v5", 300_000),
     "breakout": ("MinAtar/Breakout-v1", MILLION),
 }
 SEEDS = 101, 102, 103  # The defaults were chosen on others.

@@ -14,12 +14,13 @@ for module in ("stable_baselines3", "matplotlib", "mujoco"):
 import numpy as np
 from policy.settings import parse
 
+import fastclip
 from bench import agents, learning
 
 
 class Tiny(agents.RAT):
     def __init__(self, *args, **kwargs):
-        super().__init__(*args, **kwargs, n_steps=64, n_epochs=1, vf_epochs=1)
+        super().__init__(*args, **kwargs | {"n_steps": 8}, n_epochs=1, vf_epochs=1)
 
 
 def test_the_example_takes_every_runs_flags(tmp_path):
@@ -30,6 +31,8 @@ def test_the_example_takes_every_runs_flags(tmp_path):
 def test_a_stopped_run_goes_on_and_is_reported(tmp_path, monkeypatch, capsys):
     name = "sb3-hopper-rat-101"
     monkeypatch.setattr(torch, "set_num_threads", lambda _: None)
+    monkeypatch.setattr(fastclip, "patch", lambda: None)
+    monkeypatch.setattr(torch.distributions.Distribution, "_validate_args", True)  # To restore it.
     monkeypatch.setitem(agents.ALGORITHMS, "rat", Tiny)
     monkeypatch.setitem(learning.RUNS, name, learning.RUNS[name]._replace(steps=192))
     agents.train("rat", "Hopper-v5", 101, 192, tmp_path / name, deadline=0)
