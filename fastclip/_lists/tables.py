@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from fastclip._backends.batch import Request
+from fastclip._backends.batch import KernelBatch, Request
 from fastclip._backends.choice import kernels_for
 from fastclip._backends.cpu import CpuBatch
 from fastclip._backends.reference_rows import update_rows_in_torch
@@ -20,22 +20,30 @@ def with_dense_slots(row: Row) -> Row:
     return row._replace(state=row.state | views) if views else row
 
 
+def batch_but_for_gradient(row: Row, method: Method) -> KernelBatch | None:
+    """The kernels' batch of this row, with the weight standing in for a gradient that they do not
+    take as it is. None if they do not take the weight and its state either."""
+    if type(row.grad) is not Tensor:
+        return None
+    lists, _ = C.split_updates([row._replace(grad=row.weight)], method)
+    return kernels(lists[0]) if lists and (kernels := kernels_for(lists[0])) else None
+
+
 def _on_kernels(row: Row, method: Method, request: Request) -> bool:
     weight, grad = row.weight, row.grad
     values = grad._values()
     is_alike = values.dtype == weight.dtype and not values.is_neg()
-    if not (is_alike and type(grad) is Tensor and weight.is_contiguous() and weight.numel()):
+    if not (is_alike and weight.is_contiguous() and weight.numel()):
         return False
-    lists, _ = C.split_updates([row._replace(grad=weight)], method)
-    if not lists or (kernels := kernels_for(lists[0])) is None:
+    if (batch := batch_but_for_gradient(row, method)) is None:
         return False
     moves_all, cells = method.moves_all(row.group), grad.shape[: grad.sparse_dim()].numel()
-    case = weight.device, lists[0].kinds, moves_all
-    if kernels is not CpuBatch and not is_proven(check_rows, kernels, *case):
+    case = type(batch), weight.device, batch.tensors.kinds, moves_all
+    if not isinstance(batch, CpuBatch) and not is_proven(check_rows, *case):
         return False
     keys = flattened(grad).contiguous()
     rows = SparseRows(keys, values, cells, weight.numel() // cells, moves_all)
-    kernels(lists[0]).transform_rows(request, rows)
+    batch.transform_rows(request, rows)
     return True
 
 

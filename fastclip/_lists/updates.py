@@ -11,7 +11,7 @@ from fastclip._backends.batch import Batch, Request
 from fastclip._backends.choice import kernels_for
 from fastclip._backends.memory import densified, overlapping
 from fastclip._backends.reference_update import at_once, pieces, update_in_torch
-from fastclip._lists.tables import step_table, with_dense_slots
+from fastclip._lists.tables import batch_but_for_gradient, step_table, with_dense_slots
 from fastclip._native import C
 from fastclip._rules import Method, Row
 from fastclip._torch import local
@@ -47,13 +47,6 @@ def _batches(rows: list[Row], method: Method) -> tuple[list[Batch], list[int]]:
     return batches, rest
 
 
-def _only_its_gradient_is_odd(row: Row, method: Method) -> bool:
-    if type(row.grad) is not Tensor:
-        return False
-    lists, _ = C.split_updates([row._replace(grad=row.weight)], method)
-    return any(map(kernels_for, lists))
-
-
 def _staged(rows: list[Row], method: Method) -> Iterator[list[Row]]:
     """The rows in pieces, a few at a time, with copies of their gradients laid out as the weights
     are."""
@@ -86,12 +79,6 @@ class Updates:
             row.weight for row, own in zip(rows, self.rows, strict=True) if own is not row
         ]
         self.batches, self.rest = _batches(self.rows, method)
-        copied = [row.weight for row in self.rows if method.has_master(row.weight)]
-        if (self.rest or len(self.batches) > 1) and overlapping(copied):
-            raise ValueError(
-                "two 16-bit parameters share memory, so each one's master weight would miss the "
-                "other's updates. Tie them as one Parameter, or leave out master_weights=True."
-            )
 
     @torch.no_grad()
     def __call__(self, request: Request) -> None:
@@ -104,7 +91,7 @@ class Updates:
                 row := with_dense_slots(row), self.method, request
             ):
                 continue
-            (odd if _only_its_gradient_is_odd(row, self.method) else others).append(row)
+            (others if batch_but_for_gradient(row, self.method) is None else odd).append(row)
         for rows in _staged(odd, self.method):
             batches, rest = _batches(rows, self.method)
             for batch in batches:
@@ -114,3 +101,14 @@ class Updates:
         if others:
             update_in_torch(others, self.method, request)
         torch.autograd.graph.increment_version(self.sharded)
+
+
+def check_masters(parts: list[Updates], method: Method) -> None:
+    """Raises if weights with master copies overlap. Those of one batch are known not to."""
+    if any(part.rest for part in parts) or sum(len(part.batches) for part in parts) > 1:
+        weights = [row.weight for part in parts for row in part.rows]
+        if overlapping(list(filter(method.has_master, weights))):
+            raise ValueError(
+                "two 16-bit parameters share memory, so each one's master weight would miss the "
+                "other's updates. Tie them as one Parameter, or leave out master_weights=True."
+            )

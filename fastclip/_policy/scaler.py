@@ -44,6 +44,6 @@ class LossScaling:
 def refuse_float16(parameters: list[Tensor]) -> None:
     if any(p.grad is not None and p.grad.dtype is torch.float16 for p in parameters):
         raise ValueError(
-            "Attempting to unscale FP16 gradients. They would underflow: use an optimizer of "
-            "fastclip.optim with master_weights=True, or fastclip.MasterWeights."
+            "Attempting to unscale FP16 gradients. They would underflow: leave them to the "
+            "step of an optimizer of fastclip.optim, or use fastclip.MasterWeights."
         )

@@ -85,6 +85,8 @@ class Run:
         """The policy in force: the optimizer's own, if that measures."""
         self.on_trainer, self.on_optimizer = Replacements(), Replacements()
         self.optimizer: Any = None
+        self.has_looked = False
+        """Whether `holds` has gone through the parameters since the last step."""
         self.stats: GradStats | None = None
         self.clipped: ClipResult | None = None
         """The clip of the coming step, if it had to be done in place."""
@@ -102,7 +104,10 @@ class Run:
 
     def holds(self, optimizer: Any) -> bool:
         """False for a new optimizer, and once 16-bit weights have begun to train under torch's."""
-        return optimizer is self.optimizer and not _loses_updates(self.held)
+        if optimizer is not self.optimizer:
+            return False
+        has_looked, self.has_looked = self.has_looked, True
+        return has_looked or not _loses_updates(self.held)
 
     def attach(self, optimizer: Any, model: Module, scaler: GradScaler | None) -> bool:
         """``scaler`` is the trainer's. True if the optimizer has now become one of ours."""
@@ -137,7 +142,7 @@ class Run:
             if self.clipper._scaling is not None:
                 self.clipper._scaling.may_be_unscaled = True
         self.optimizer, self.held, self.model, self.scaler = optimizer, held, model, scaler
-        self.before = Before(model, parameters)
+        self.before, self.has_looked = Before(model, parameters), False
         return converts
 
     def prepare(self, option: str, limit: float | None, depth: int | None) -> None:
@@ -152,7 +157,7 @@ class Run:
 
     def step(self, theirs: Callable[..., Any], **arguments: Any) -> ClipResult | None:
         """Takes the place of the trainer's call of ``theirs``."""
-        result, self.clipped = self.clipped, None
+        result, self.clipped, self.has_looked = self.clipped, None, False
         try:
             with self.on_optimizer.undone():
                 if self.clipper is not None:

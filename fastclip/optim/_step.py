@@ -14,7 +14,7 @@ from fastclip._backends.choice import kernels_for
 from fastclip._backends.cpu import CpuBatch
 from fastclip._lists import batch_of
 from fastclip._lists.sparse import summed_in_place
-from fastclip._lists.updates import Updates
+from fastclip._lists.updates import Updates, check_masters
 from fastclip._native import C
 from fastclip._policy.groups import Groups, has_limit, limits_of, parameters_in, parts_of
 from fastclip._policy.policy import Policy
@@ -120,11 +120,13 @@ def _step_by_rows(
     """The step for any tensors on any devices. It also makes the state."""
     if measures:
         policy.check(groups)
-    rows, parts = _rows(groups, state), parts_of(groups, limits)
+    rows, parts = _rows(groups, state), parts_of(groups, limits if measures else None)
     opaque = {weight: rows.pop(weight) for weight in list(rows) if is_opaque(weight, method)}
-    ordered = list(rows.values())
-    updates = Updates(ordered, method)
-    mends = [(ordered[i], new) for i in updates.rest if (new := mended(ordered[i], method))]
+    listed = [[rows[p] for p in dict.fromkeys(part) if p in rows] for part in parts]
+    updates = [Updates(each, method) for each in listed]
+    check_masters(updates, method)
+    rest = [each[i] for each, own in zip(listed, updates, strict=True) for i in own.rest]
+    mends = [(row, new) for row in rest if (new := mended(row, method))]
     usage = policy.usage._replace(writes=False, widens=True)
     batches = [policy.batch(part, usage) for part in parts] if measures else []
     unscale = unscaler(groups, scale)
@@ -136,19 +138,20 @@ def _step_by_rows(
         for key in [key for key in new if new[key] is None]:
             del row.state[key]
         state[row.weight] = row.state
+    if mends:  # The kernels may now take those rows.
+        updates = [Updates(each, method) for each in listed]
 
-    def update(part: list[Tensor], request: Request) -> None:
-        part = list(dict.fromkeys(part))
-        step_by_torchs_class([opaque[p] for p in part if p in opaque], state, method, request)
-        is_current = limits is None and not mends
-        (updates if is_current else Updates([rows[p] for p in part if p in rows], method))(request)
+    def update(at: int, request: Request) -> None:
+        own = [opaque[p] for p in dict.fromkeys(parts[at]) if p in opaque]
+        step_by_torchs_class(own, state, method, request)
+        updates[at](request)
 
     if not measures:
         if not policy.measures:
             policy.findings = None
-        update(parameters_in(groups), Request(scale=scale, found_inf=found_inf))
+        update(0, Request(scale=scale, found_inf=found_inf))
     else:
-        each = [partial(update, part) for part in parts]
+        each = [partial(update, at) for at in range(len(parts))]
         findings = policy.run(batches, limits, scale, found_inf, each)
         policy.findings = report = Report(*findings or policy.nothing(groups, limits))
         found_inf = report.skipped
