@@ -77,6 +77,12 @@ def as_bound(value: Any, name: str) -> float:
     return number
 
 
+def refuse_zero(limit: Scalar, name: str, instead: str = "None or math.inf") -> None:
+    """Configurations use 0 to mean "off". A tensor's value is not checked."""
+    if not isinstance(limit, Tensor) and limit == 0:
+        raise ValueError(f"{name}=0 would stop all training: pass {instead} for no limit")
+
+
 def as_scalar_tensor(value: Tensor, name: str) -> Tensor:
     if value.numel() != 1 or value.is_complex():
         raise ValueError(

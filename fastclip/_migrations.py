@@ -4,7 +4,7 @@ import math
 import sys
 from collections import namedtuple
 from collections.abc import Callable, Mapping
-from functools import wraps
+from functools import cache, wraps
 from itertools import product
 from numbers import Real
 from statistics import NormalDist
@@ -84,9 +84,13 @@ def _history(limit: Any) -> dict[str, Any] | None:
     return {"rule": limit.state[0]._name, "state": limit.state[1]}
 
 
-def _max_norm(limit: Any) -> Any:
-    """A Clipper could have a limit of 0. As a tensor it still can."""
-    return torch.zeros(()) if isinstance(limit, Real) and limit == 0 else limit
+def _without_zeros(options: dict[str, Any]) -> dict[str, Any]:
+    """Up to 0.2.0 a limit could be 0. These stand-ins act as it did."""
+    zero = {"max_norm": torch.zeros(()), "skip_above": torch.zeros(()), "clip_value": math.ulp(0)}
+    return {
+        name: zero[name] if name in zero and isinstance(x, Real) and x == 0 else x
+        for name, x in options.items()
+    }
 
 
 def policy(state: dict[str, Any]) -> dict[str, Any]:
@@ -98,7 +102,7 @@ def policy(state: dict[str, Any]) -> dict[str, Any]:
     is_given = state["has_others"] and state["skip_above"] is max_skips is None
     clamps = is_given or request["clip_value"] != math.inf
     options = {
-        "max_norm": _max_norm(state["max_norm"]),
+        "max_norm": state["max_norm"],
         "norm_type": request["order"],
         "clip_value": request["clip_value"] if clamps else None,
         "skip_above": state["skip_above"],
@@ -109,7 +113,7 @@ def policy(state: dict[str, Any]) -> dict[str, Any]:
         "skip_threshold": _history(request["skip_above"]),
         "skips": counts,
     }
-    return state | {"options": options, "always": False, "saved": saved}
+    return state | {"options": _without_zeros(options), "always": False, "saved": saved}
 
 
 def clipper(state: dict[str, Any]) -> dict[str, Any]:
@@ -119,11 +123,11 @@ def clipper(state: dict[str, Any]) -> dict[str, Any]:
 
         history, limit, bound = (state.pop(key) for key in ("_history", "_max_norm", "_clip_value"))
         options = {
-            "max_norm": _max_norm(limit) if history is None else history.state[0],
+            "max_norm": limit if history is None else history.state[0],
             "norm_type": state.pop("_order"),
             "clip_value": None if bound == math.inf else bound,
         }
-        state["_policy"] = Policy(options, state.pop("_process_group"))
+        state["_policy"] = Policy(_without_zeros(options), state.pop("_process_group"))
         state["_policy"].load({"threshold": _history(history)})
     state["_policy"].always = state["_policy"].measures = True
     return state
@@ -134,7 +138,8 @@ def callback(state: dict[str, Any]) -> dict[str, Any]:
     if "_options" not in state:
         return state
     state["_policy"].always = True
-    state["_policy"].assign(state.pop("_options") | {"max_norm": state.pop("_max_norm")})
+    options = state.pop("_options") | {"max_norm": state.pop("_max_norm")}
+    state["_policy"].assign(_without_zeros(options))
     state |= {"depth": state.pop("_depth"), "_storage": {}, "_run": None}
     gone = "_shadows", "_clipper", "_held", "_stats", "_group"
     return {key: each for key, each in state.items() if key not in gone}
@@ -207,6 +212,38 @@ def optimizer_groups(groups: list[dict[str, Any]], key: str) -> Any:
     return text
 
 
+def _ask_only_for_what_was_saved(planner: Any) -> None:
+    """Takes out of a distributed load those of our keys that 0.2.0, or torch's class, lacked."""
+    stored, spared = planner.metadata.state_dict_metadata, set()
+    for key in planner.mappings:
+        stem, _, name = key.rpartition(".")
+        if name == "fastclip":
+            spared.add(key)
+        # Beside a stored master weight it stays an error, or that would be dropped in silence.
+        elif name == "weight_remainder" and not {key, f"{stem}.master_weight"} & stored.keys():
+            spared |= {key, f"{stem}.step"}  # SGD counts its steps only for the remainder.
+    if absent := spared - stored.keys():
+        planner.state_dict = {key: x for key, x in planner.state_dict.items() if key not in absent}
+
+
+@cache
+def extend_load_planner() -> None:
+    """torch.distributed.checkpoint wants every key of a live state to be in the checkpoint.
+
+    It has no hook for a key that is new, and a trainer takes no planner, so its own is wrapped.
+    """
+    from torch.distributed.checkpoint import DefaultLoadPlanner
+
+    theirs = DefaultLoadPlanner.create_local_plan
+
+    @wraps(theirs)
+    def create_local_plan(self: Any) -> Any:
+        _ask_only_for_what_was_saved(self)
+        return theirs(self)
+
+    DefaultLoadPlanner.create_local_plan = create_local_plan  # type: ignore[method-assign]
+
+
 def policy_run(state: dict[str, Any]) -> dict[str, Any]:
     """A checkpoint of examples/train_policy.py, with the settings that its run really had."""
     version, settings = state["format_version"], state["settings"]
@@ -248,7 +285,8 @@ def register() -> None:
     from fastclip.optim._master import _Pair
 
     private = {"ClipResult": _ResultTuple, "History": _Stored, "Skips": _Stored, "_Pair": _Pair}
-    for name in ("_clipper", "_master", "_result", "_skips", "_stats", "_thresholds"):
+    of_classes = "_clipper", "_master", "_result", "_skips", "_stats", "_thresholds"
+    for name in (*of_classes, "_adaptive", "_coalesce", "_dropins", "_flat", "_patch"):
         module = sys.modules[f"fastclip.{name}"] = ModuleType(f"fastclip.{name}")
         vars(module).update(
             {each: vars(fastclip).get(each) for each in fastclip.__all__}, **private
@@ -258,11 +296,12 @@ def register() -> None:
 
 def register_per_sample() -> None:
     """The same for per_sample, which loads on first use."""
-    from fastclip.per_sample import _jacobian, _matrix
+    from fastclip.per_sample import _capture, _jacobian, _matrix, jacobian
     from fastclip.per_sample._matrix import blocks, matrix, patches
 
     sys.modules["fastclip.per_sample._blocks"] = blocks
     sys.modules["fastclip.per_sample._patches"] = patches
+    vars(_capture)["jacobian"] = jacobian
     vars(_matrix).update(Matrix=matrix.Matrix, LinearLayer=matrix.LinearLayer)
     vars(_jacobian)["LinearLayer"] = namedtuple("LinearLayer", "weight bias left right transposed")
 

@@ -1,7 +1,6 @@
 """The replacements for `torch.nn.utils`."""
 
 import sys
-import warnings
 from math import inf
 from typing import TYPE_CHECKING
 
@@ -89,10 +88,9 @@ def clip_grad_norm_(
         parameters = as_list(parameters)
     if process_group is None and not is_dynamo_compiling():
         if "torch.distributed.fsdp" in sys.modules and _torch.has_fsdp1_shards(parameters):
-            warnings.warn(
-                "FSDP has sharded these parameters, so this is one rank's norm. Pass "
-                "process_group=model.process_group, or call model.clip_grad_norm_().",
-                stacklevel=2,
+            raise ValueError(
+                "FSDP has sharded these parameters, so their norm would be one rank's. Pass "
+                "process_group=model.process_group, or call model.clip_grad_norm_()."
             )
         norm = None if error_if_nonfinite else C.direct_clip(parameters, norm_type, max_norm)
         if norm is not None:

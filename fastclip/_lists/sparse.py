@@ -149,6 +149,9 @@ def _sum_by_sorting(coo: Tensor) -> Coalesced:
 def _sum_coo(coo: Tensor, order: float | None) -> Coalesced:
     is_done = coo.is_coalesced() and coo._values().is_contiguous()
     native = coo.is_cpu and type(coo) is Tensor and cpu_kernels_allowed()
+    if is_done and native:  # torch takes that mark on trust, and here it is cheap to check.
+        keys = flattened(coo)
+        is_done = bool((keys[1:] > keys[:-1]).all())
     if not is_done and native and (done := _sum_on_cpu(coo, order)):
         return done
     sizes = coo.shape[: coo.sparse_dim()]

@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import Tensor
 
-from fastclip._arguments import as_limit
+from fastclip._arguments import as_limit, refuse_zero
 from fastclip._backends.batch import Limits, Scalar
 from fastclip._policy.thresholds import Threshold
 
@@ -31,9 +31,7 @@ def as_max_norm(value: Any) -> Scalar:
         return value
     if isinstance(value, Threshold):
         raise TypeError("a group's `max_norm` is a number, a tensor or None, and not a threshold")
-    limit = inf if value is None else as_limit(value)
-    if not isinstance(limit, Tensor) and limit == 0:
-        raise ValueError("max_norm=0 would zero every gradient: pass None or math.inf for no limit")
+    refuse_zero(limit := inf if value is None else as_limit(value), "max_norm")
     return limit
 
 

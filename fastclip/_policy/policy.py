@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from fastclip import _migrations, _torch
-from fastclip._arguments import as_bound, as_count, as_limit, as_number
+from fastclip._arguments import as_bound, as_count, as_limit, as_number, refuse_zero
 from fastclip._backends.batch import (
     KERNEL_ORDERS,
     Batch,
@@ -27,7 +27,7 @@ from fastclip._backends.batch import (
 from fastclip._backends.gpu import is_capturing
 from fastclip._lists import batch_of
 from fastclip._lists.grouped import run_groups
-from fastclip._policy.groups import Groups, as_max_norm, parameters_in
+from fastclip._policy.groups import Groups, parameters_in
 from fastclip._policy.result import ClipResult
 from fastclip._policy.skips import Skips
 from fastclip._policy.thresholds import History, Threshold
@@ -82,7 +82,8 @@ class Policy:
 
     def _in_request(self, name: str, limit: Limit) -> Scalar | History:
         if not isinstance(limit, Threshold):
-            return as_max_norm(limit) if name == "max_norm" else as_limit(_or_inf(limit), name)
+            refuse_zero(fixed := as_limit(_or_inf(limit), name), name)
+            return fixed
         if limit is self.options[name]:
             return getattr(self.request, name)
         return History(limit, skips=name == "skip_above")
@@ -92,10 +93,11 @@ class Policy:
         options = {**self.options, **changes}
         used = options | {name: x for name, x in self.borrowed.items() if options[name] is None}
         most = None if used["max_skips"] is None else as_count(used["max_skips"], "max_skips", 0)
+        refuse_zero(bound := as_bound(_or_inf(used["clip_value"]), "clip_value"), "clip_value")
         before = self.request.max_norm, self.request.skip_above
         self.request = request = Request(
             order=as_number(used["norm_type"], "norm_type"),
-            clip_value=as_bound(_or_inf(used["clip_value"]), "clip_value"),
+            clip_value=bound,
             max_norm=self._in_request("max_norm", used["max_norm"]),
             skip_above=self._in_request("skip_above", used["skip_above"]),
             skips=self.skips,

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from fastclip import _migrations
-from fastclip._arguments import as_bound, as_count, as_number
+from fastclip._arguments import as_bound, as_count, as_number, refuse_zero
 from fastclip._backends.batch import AdaptiveLimit
 
 # Each step reads and moves the whole window.
@@ -25,6 +25,11 @@ def _as_window(value: int, name: str) -> int:
     if count > _LONGEST_WINDOW:
         raise ValueError(f"`{name}` must be at most {_LONGEST_WINDOW:,}, not {value:,}")
     return count
+
+
+def _as_ceiling(value: float, name: str) -> float:
+    refuse_zero(bound := as_bound(value, name), name, instead="math.inf")
+    return bound
 
 
 def _root(variance: Tensor) -> Tensor:
@@ -105,8 +110,8 @@ class Percentile(Threshold):
         if not 0 <= self._q <= 100:
             raise ValueError(f"`q` must be from 0 to 100, not {q}")
         self._window = _as_window(window, "window")
-        self._initial = as_bound(initial, "initial")
-        self._low, self._high = as_bound(low, "low"), as_bound(high, "high")
+        self._initial = _as_ceiling(initial, "initial")
+        self._low, self._high = as_bound(low, "low"), _as_ceiling(high, "high")
         if self._low > self._high:
             raise ValueError(f"`low` ({low}) must not be above `high` ({high})")
 
@@ -158,7 +163,7 @@ class ZScore(Threshold):
         if self._z is not None and not 0 < self._z < inf:
             raise ValueError(f"`z` must be positive and finite, not {z}")
         self._warmup = _as_window(warmup, "warmup")
-        self._high = as_bound(high, "high")
+        self._high = _as_ceiling(high, "high")
 
     def __setstate__(self, settings: dict[str, Any]) -> None:
         vars(self).update(_migrations.zscore_settings(settings, _LONGEST_WINDOW))

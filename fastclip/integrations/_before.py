@@ -1,5 +1,7 @@
 """The model as it was before a step's batches, for undoing a skip and for noticing a stray step."""
 
+from collections.abc import Iterator
+
 import torch
 from torch import Tensor
 from torch.nn import Module
@@ -58,18 +60,24 @@ class Before:
     def undo(self) -> None:
         self.finish(torch.tensor(True, device="cpu"))
 
+    def undo_if_spoiled(self) -> None:
+        """For a batch that has no gradient to be judged by. It waits for the device."""
+        spoiled = any((old.isfinite() & ~now.isfinite()).any() for *_, old, now in self._kinds())
+        self.finish(torch.tensor(spoiled, device="cpu"))
+
+    def _kinds(self) -> Iterator[tuple[bool, list[Tensor], Tensor, Tensor]]:
+        """Whether they are norm layers', the buffers, and their values before and now."""
+        for kind, buffers in _buffers(self.modules).items() if self.buffers else ():
+            if kind in self.buffers and self.buffers[kind][0] == _shapes(buffers):
+                yield bool(kind[0]), [*buffers.values()], self.buffers[kind][1], _joined(buffers)
+
     def finish(self, skipped: Tensor) -> None:
         """After a skip, norm layers get their statistics back, and other buffers lose any NaN.
 
         The rest of those is left, since it may be a cache that has grown.
         """
-        saved, self.buffers, self.corners = self.buffers, {}, []
-        if not saved or (skipped.is_cpu and not skipped):
-            return
-        for kind, buffers in _buffers(self.modules).items():
-            if kind in saved and saved[kind][0] == _shapes(buffers):
-                now = _joined(buffers)
-                undone = skipped.to(now.device) & (True if kind[0] else ~now.isfinite())
-                owns = list(buffers.values())
-                parts = torch.where(undone, saved[kind][1], now).split([x.numel() for x in owns])
-                torch._foreach_copy_(owns, list(map(Tensor.view_as, parts, owns)))
+        for is_norm, owns, old, now in () if skipped.is_cpu and not skipped else self._kinds():
+            undone = skipped.to(now.device) & (True if is_norm else ~now.isfinite())
+            parts = torch.where(undone, old, now).split([each.numel() for each in owns])
+            torch._foreach_copy_(owns, list(map(Tensor.view_as, parts, owns)))
+        self.buffers, self.corners = {}, []

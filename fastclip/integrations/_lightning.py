@@ -42,6 +42,12 @@ def _no_clip(
         )
 
 
+def _judge_by_buffers(run: Run) -> None:
+    """StochasticWeightAveraging ends with an epoch of forward passes, for batch norm's sake."""
+    if run.trainer.fit_loop._skip_backward:
+        run.before.undo_if_spoiled()
+
+
 class LightningTakeover(Takeover):
     __doc__ = f"""Clips and steps in the Trainer's place, skips bad steps and logs the norms.
     {Takeover.__doc__}
@@ -83,8 +89,9 @@ class LightningTakeover(Takeover):
         self._steps_before = trainer.global_step
 
     def on_train_batch_end(self, trainer: Any, pl_module: Any, outputs: Any, *_: Any) -> None:
+        assert self._run is not None
+        _judge_by_buffers(self._run)
         if trainer.global_step > self._steps_before or not pl_module.automatic_optimization:
-            assert self._run is not None
             self._run.check_outcome()
             if pl_module.automatic_optimization and not outputs:  # Under a scaler it takes no step.
                 self._run.before.undo()
@@ -128,6 +135,7 @@ class LightningTakeover(Takeover):
             kwargs["closure"] = _replaying(loss, run.optimizer)
             if loss is None and trainer.lightning_module.automatic_optimization:
                 run.before.undo()  # The module has dropped the batch.
+        _judge_by_buffers(run)
         will_log = logger.should_update_logs or trainer.fast_dev_run
         option = "clip_value" if trainer.gradient_clip_algorithm == "value" else "max_norm"
         run.prepare(option, trainer.gradient_clip_val, self.depth if will_log else None)

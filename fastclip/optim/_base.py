@@ -1,6 +1,7 @@
 """What makes one of torch's optimizers ours: the options, the step and the saved state."""
 
 import inspect
+import sys
 from collections.abc import Callable
 from functools import wraps
 from typing import TYPE_CHECKING, Any
@@ -243,6 +244,8 @@ class ClippingOptimizer(HasPolicy, Optimizer):
         8-bit moments are given as the values that they stand for.
         """
         self._reserve_key()
+        if "torch.distributed.checkpoint" in sys.modules:  # It loads into what this returns.
+            _migrations.extend_load_planner()
 
         def finish(_: Optimizer, saved: dict[str, Any]) -> None:
             export_state(saved, self.param_groups, self._method)

@@ -49,6 +49,15 @@ class _Pair:
         """Whether the parameter's gradient has gone to the copy."""
         self.known: Tensor | None = state.get("known")
         """This rank's part of the parameter, as it was when the copy last agreed with it."""
+        self.reached: set[bool] = set()
+        """Not empty once backward() has given the copy a gradient that no step has used."""
+        reached, is_trained = self.reached, self.copy.requires_grad
+        self.copy.requires_grad_().register_post_accumulate_grad_hook(lambda _: reached.add(True))
+        self.copy.requires_grad_(is_trained)
+
+    def forget_gradient(self) -> None:
+        self.is_routed = False
+        self.reached.clear()
 
     def comparable(self) -> Tensor | None:
         """`known`, unless the parameter has since been converted."""
@@ -153,7 +162,7 @@ class MasterWeights:
         """Resets the gradients of the model and of the copies."""
         _zero([*self._model, *self._pairs], set_to_none)
         for pair in self._pairs.values():
-            pair.is_routed = False
+            pair.forget_gradient()
 
     def write_back(self) -> None:
         """Rounds the copies into the model. Call it after changing them outside a step."""
@@ -225,7 +234,7 @@ class MasterWeights:
         zero_grad() if set_to_none else zero_grad(set_to_none=False)
         for pair in self._pairs_of(parameters_in(optimizer.param_groups)):
             _zero([pair.parameter], set_to_none)
-            pair.is_routed = False
+            pair.forget_gradient()
 
     def _before_step(self, optimizer: Optimizer, *_: Any) -> None:
         if torch.compiler.is_dynamo_compiling():
@@ -265,6 +274,11 @@ class MasterWeights:
         """The parameters to take gradients from, and a destination for each gradient."""
         held = first_of_each(held)[0]
         self._check(held)
+        if any(pair.reached for pair in self._pairs.values()):
+            raise RuntimeError(
+                "backward() has reached a copy of `master`, whose gradient the clip would "
+                "overwrite: compute any penalty from the model's parameters instead"
+            )
         sources, outs = [], []
         for parameter in held:
             source, pair = parameter, self._pairs.get(parameter)
@@ -292,4 +306,5 @@ class MasterWeights:
         _write_back([p for p in pairs if p.parameter.requires_grad or p.copy.grad is not None])
         for pair in pairs:
             if pair.is_routed:
-                pair.parameter.grad, pair.is_routed = None, False
+                pair.parameter.grad = None
+            pair.forget_gradient()

@@ -55,8 +55,8 @@ def test_fsdp1_needs_its_group(ranks, use_orig_params, strategy):
             fastclip.optim.SGD(model.parameters(), max_norm=1.0)
         model.zero_grad()
         backward(model)
-    with pytest.warns(UserWarning, match="one rank's norm"):
-        assert fastclip.clip_grad_norm_(model.parameters(), inf) == 3 + ranks.side
+    with pytest.raises(ValueError, match="norm would be one rank's"):
+        fastclip.clip_grad_norm_(model.parameters(), 1.0)
     with pytest.raises(ValueError, match="one rank's statistics"):
         fastclip.grad_stats(model)
 

@@ -269,3 +269,14 @@ def test_a_batch_that_the_module_drops_leaves_no_nan_in_the_statistics(run, scal
 def test_its_pickle_holds_no_module(run):
     run(callback := ClipCallback(), optimizer=lambda parameters: SGD(parameters))
     assert pickle.loads(pickle.dumps(callback)).skipped_steps == 1
+
+
+@pytest.mark.parametrize("factors", [[1, nan, 2], [1, 2, nan]], ids=str)
+def test_a_bad_batch_stays_out_of_the_statistics_of_averaged_weights(run, factors):
+    averaging = lightning.pytorch.callbacks.StochasticWeightAveraging(0.1, swa_epoch_start=1)
+    run.build(ClipCallback(), factors, net=Normed, others=[averaging])
+    run.trainer.fit(run.module, torch.utils.data.DataLoader(run.data.dataset))
+    expected = torch.nn.BatchNorm1d(1, momentum=None, affine=False)
+    for factor in (1, 2):
+        expected(GRADIENT[:, None] * factor)
+    assert_close(run.net.norm.state_dict(), expected.state_dict())

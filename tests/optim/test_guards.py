@@ -350,3 +350,22 @@ def test_rats_memory_has_the_weights_precision_and_outlasts_a_skip_while_frozen(
     frozen.requires_grad_(False).zero_grad()
     step(optimizer, [nan, 0])
     assert_close(optimizer.state[frozen.weight]["applied_gradient"], THREE_FOUR.double())
+
+
+@pytest.mark.parametrize("carry", [lambda run: run, copy.deepcopy], ids=["new", "copied"])
+def test_a_penalty_on_the_master_copies_is_not_lost_in_silence(carry):
+    master = MasterWeights(model := Pair(torch.bfloat16))
+    optimizer = torch.optim.SGD(master.parameters(), 1.0)
+    model, master, optimizer, clipper = carry(
+        (model, master, optimizer, Clipper(optimizer, master=master))
+    )
+    (model() + master.parameters()[0].sum()).backward()
+    with pytest.raises(RuntimeError, match="penalty"):
+        clipper.step()
+    optimizer.zero_grad()
+    for _ in range(2):  # After the clip, it is added to what the clip left.
+        model().backward()
+        result = clipper.clip_()
+        master.parameters()[0].sum().backward()
+        clipper.step(result)
+    assert_at(model, [-8.0, -10.0])

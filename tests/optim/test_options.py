@@ -171,3 +171,26 @@ def test_a_replaced_history_on_a_device_outlives_any_graph_that_writes_to_it():
     state, history = weakref.ref(history.state), None
     optimizer.max_norm = 1.0
     assert state() is not None
+
+
+@pytest.mark.parametrize("name", ["max_norm", "clip_value", "skip_above"])
+def test_a_limit_of_zero_is_refused(name):
+    with pytest.raises(ValueError, match=f"{name}=0 would stop"):
+        ours(**{name: 0})
+    clipper = fastclip.Clipper(theirs(), **{name: 2.0})
+    with pytest.raises(ValueError, match=f"{name}=0 would stop"):
+        setattr(clipper, name, 0.0)
+    assert getattr(clipper, name) == 2
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: fastclip.Percentile(90, 10, 0),
+        lambda: fastclip.Percentile(90, 10, 1.0, high=0),
+        lambda: fastclip.ZScore(high=0),
+    ],
+)
+def test_so_is_a_threshold_that_would_be_zero(make):
+    with pytest.raises(ValueError, match="=0 would stop"):
+        make()

@@ -115,7 +115,7 @@ def test_a_distributed_checkpoint_of_torchs_class(tmp_path):
     saving, loading = (nn.ParameterList(held(each)) for each in (base, mine))
     dcp.save(get_optimizer_state_dict(saving, base), checkpoint_id=tmp_path)
     state = get_optimizer_state_dict(loading, mine)
-    dcp.load(state, checkpoint_id=tmp_path, planner=dcp.DefaultLoadPlanner(allow_partial_load=True))
+    dcp.load(state, checkpoint_id=tmp_path)
     set_optimizer_state_dict(loading, mine, state)
     assert_close(train(mine, [2]), train(base, [2], clip=1.0))
 

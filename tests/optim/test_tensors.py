@@ -232,3 +232,25 @@ def test_one_sparse_value_with_odd_strides_is_read_where_it_lies():
     (weight,) = weights(shapes=[(4, 1)])
     weight.grad = sparse
     assert fastclip.flat_grads([weight]).tolist() == [0, 1, 0, 0]
+
+
+@pytest.mark.parametrize("momentum", [0, 0.5])
+@pytest.mark.parametrize("rows", [[2, 2, 4000], [4000, 2, 7]], ids=["repeated", "unsorted"])
+def test_a_false_mark_of_coalesced_is_not_believed(rows, momentum):
+    table, values = torch.zeros(4001, 1, requires_grad=True), torch.tensor([[1.0], [2.0], [4.0]])
+    table.grad = torch.sparse_coo_tensor(
+        [rows], values, table.shape, is_coalesced=True, check_invariants=False
+    )
+    dense = torch.zeros(4001, 1).index_add_(0, torch.tensor(rows), values)
+    fastclip.optim.SGD([table], 1.0, momentum, max_norm=1.0).step()
+    assert_close(table.detach(), -dense / dense.norm())
+
+
+def test_master_weights_that_overlap_are_refused_across_groups():
+    memory = torch.zeros(4, dtype=torch.bfloat16)
+    groups = [{"params": [nn.Parameter(memory)], "max_norm": 1.0} for _ in range(2)]
+    optimizer = fastclip.optim.SGD(groups, 1.0, master_weights=True)
+    fill(optimizer, 0)
+    with pytest.raises(ValueError, match="share memory"):
+        optimizer.step()
+    assert not memory.any()
