@@ -217,7 +217,7 @@ def _ask_only_for_what_was_saved(planner: Any) -> None:
     stored, spared = planner.metadata.state_dict_metadata, set()
     for key in planner.mappings:
         stem, _, name = key.rpartition(".")
-        if name == "fastclip":
+        if name == "fastclip" and "param_groups." in stem:
             spared.add(key)
         # Beside a stored master weight it stays an error, or that would be dropped in silence.
         elif name == "weight_remainder" and not {key, f"{stem}.master_weight"} & stored.keys():

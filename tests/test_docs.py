@@ -2,9 +2,11 @@
 
 import importlib
 import re
+import shlex
 from pathlib import Path
 
 import pytest
+import torch.distributed as dist
 
 import fastclip
 
@@ -26,12 +28,40 @@ def test_examples_run(page, tmp_path, monkeypatch):
             exec(compile(source, str(page), "exec"), namespace)
     finally:
         fastclip.unpatch()
+        if "dist" in namespace and dist.is_initialized():
+            dist.destroy_process_group()
+
+
+def test_the_changelogs_commands_are_taken(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.syspath_prepend(ROOT / "examples")
+    settings = pytest.importorskip("policy.settings")
+    text = (ROOT / "CHANGELOG.md").read_text()
+    commands = re.findall(r"^python examples/train_policy\.py (.*)", text, re.MULTILINE)
+    assert commands
+    for command in commands:
+        settings.parse(shlex.split(command))
+
+
+def prose(page):
+    return re.sub(r"^```.*?^```", "", page.read_text(), flags=re.MULTILINE | re.DOTALL)
+
+
+def anchors(page):
+    """As GitHub makes them from the headings."""
+    headings = re.findall(r"^#+ (.*)", prose(page), re.MULTILINE)
+    return {re.sub(r"[^\w\- ]", "", each).lower().replace(" ", "-") for each in headings}
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda p: p.name)
 def test_links_lead_somewhere(page):
-    links = re.findall(r"\]\((?!https?:)([^)#]+)", page.read_text())
-    assert [link for link in links if not (page.parent / link).exists()] == []
+    def leads_somewhere(link):
+        path, _, anchor = link.partition("#")
+        target = page.parent / path if path else page
+        return target.exists() and (not anchor or anchor in anchors(target))
+
+    links = re.findall(r"\]\((?!https?:)([^)]+)", prose(page))
+    assert [link for link in links if not leads_somewhere(link)] == []
 
 
 MODULES = {
