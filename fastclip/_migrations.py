@@ -232,7 +232,7 @@ def extend_load_planner() -> None:
 
     It has no hook for a key that is new, and a trainer takes no planner, so its own is wrapped.
     """
-    from torch.distributed.checkpoint import DefaultLoadPlanner
+    from torch.distributed.checkpoint.default_planner import DefaultLoadPlanner
 
     theirs = DefaultLoadPlanner.create_local_plan
 

@@ -1,8 +1,10 @@
 """An optimizer's step on a table whose gradient is sparse."""
 
+from collections.abc import Callable
+
 from torch import Tensor
 
-from fastclip._backends.batch import KernelBatch, Request
+from fastclip._backends.batch import Batch, Request
 from fastclip._backends.choice import kernels_for
 from fastclip._backends.cpu import CpuBatch
 from fastclip._backends.reference_rows import update_rows_in_torch
@@ -20,13 +22,15 @@ def with_dense_slots(row: Row) -> Row:
     return row._replace(state=row.state | views) if views else row
 
 
-def batch_but_for_gradient(row: Row, method: Method) -> KernelBatch | None:
-    """The kernels' batch of this row, with the weight standing in for a gradient that they do not
-    take as it is. None if they do not take the weight and its state either."""
+def kernels_for_state(
+    row: Row, method: Method
+) -> tuple[Callable[[C.TensorList], Batch], C.TensorList] | None:
+    """The back end and the list for a row's weight and state, if kernels take those. The weight
+    stands in for a gradient that they do not take as it is."""
     if type(row.grad) is not Tensor:
         return None
     lists, _ = C.split_updates([row._replace(grad=row.weight)], method)
-    return kernels(lists[0]) if lists and (kernels := kernels_for(lists[0])) else None
+    return (kernels, lists[0]) if lists and (kernels := kernels_for(lists[0])) else None
 
 
 def _on_kernels(row: Row, method: Method, request: Request) -> bool:
@@ -35,15 +39,16 @@ def _on_kernels(row: Row, method: Method, request: Request) -> bool:
     is_alike = values.dtype == weight.dtype and not values.is_neg()
     if not (is_alike and weight.is_contiguous() and weight.numel()):
         return False
-    if (batch := batch_but_for_gradient(row, method)) is None:
+    if (found := kernels_for_state(row, method)) is None:
         return False
+    kernels, tensors = found
     moves_all, cells = method.moves_all(row.group), grad.shape[: grad.sparse_dim()].numel()
-    case = type(batch), weight.device, batch.tensors.kinds, moves_all
-    if not isinstance(batch, CpuBatch) and not is_proven(check_rows, *case):
+    case = weight.device, tensors.kinds, moves_all
+    if kernels is not CpuBatch and not is_proven(check_rows, kernels, *case):
         return False
     keys = flattened(grad).contiguous()
     rows = SparseRows(keys, values, cells, weight.numel() // cells, moves_all)
-    batch.transform_rows(request, rows)
+    kernels(tensors).transform_rows(request, rows)
     return True
 
 

@@ -11,7 +11,7 @@ from fastclip._backends.batch import Batch, Request
 from fastclip._backends.choice import kernels_for
 from fastclip._backends.memory import densified, overlapping
 from fastclip._backends.reference_update import at_once, pieces, update_in_torch
-from fastclip._lists.tables import batch_but_for_gradient, step_table, with_dense_slots
+from fastclip._lists.tables import kernels_for_state, step_table, with_dense_slots
 from fastclip._native import C
 from fastclip._rules import Method, Row
 from fastclip._torch import local
@@ -91,7 +91,7 @@ class Updates:
                 row := with_dense_slots(row), self.method, request
             ):
                 continue
-            (others if batch_but_for_gradient(row, self.method) is None else odd).append(row)
+            (odd if kernels_for_state(row, self.method) else others).append(row)
         for rows in _staged(odd, self.method):
             batches, rest = _batches(rows, self.method)
             for batch in batches:
