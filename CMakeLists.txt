@@ -3,7 +3,7 @@ project(fastclip LANGUAGES CXX)
 
 option(FASTCLIP_WERROR "Treat compiler warnings as errors" OFF)
 set(FASTCLIP_CUDA "" CACHE STRING "0 leaves the CUDA kernels out, 1 insists on them")
-set(FASTCLIP_NVCC "" CACHE STRING "The nvcc that build_system/cuda.py found, if any")
+set(FASTCLIP_NVCC "" CACHE STRING "The nvcc that scripts/build_system/cuda.py found, if any")
 set(FASTCLIP_GPUS "" CACHE STRING "The architectures of this machine's GPUs, such as 86;90")
 
 set(CMAKE_CXX_STANDARD 17)

@@ -18,7 +18,7 @@ PYTEST = OMP_WAIT_POLICY=passive $(BIN)/python -m pytest -n $(JOBS) --dist works
 NATIVE = $(shell find bench csrc tests -name '*.cpp' -o -name '*.h' -o -name '*.cu' -o -name '*.cuh')
 
 # Installs NVIDIA's compiler if a build under FASTCLIP_CUDA=$(1) would need it.
-fetch_nvcc = set -f; needed=$$(FASTCLIP_CUDA=$(1) $(BIN)/python -m build_system.cuda) && \
+fetch_nvcc = set -f; needed=$$(FASTCLIP_CUDA=$(1) $(BIN)/python -m scripts.build_system.cuda) && \
 	{ test -z "$$needed" || $(PIP) --target $(TOOLKIT) $$needed; }
 
 .PHONY: build demo test test-slow toolkit bench lint format clean

@@ -11,7 +11,7 @@ from pathlib import Path
 from setuptools import Extension, find_packages, setup
 from setuptools.command.build_ext import build_ext
 
-from build_system import cuda
+from scripts.build_system import cuda
 
 ROOT = Path(__file__).resolve().parent
 # The folder is installed inside fastclip, since Triton has a package of that name itself.

@@ -9,7 +9,7 @@ import shutil
 
 import pytest
 
-from build_system import cuda
+from scripts.build_system import cuda
 from tests.commands import run
 from tests.cuda.toolkit import SOURCES, nvcc
 

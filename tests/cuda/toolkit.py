@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from build_system.cuda import find_nvcc
+from scripts.build_system.cuda import find_nvcc
 from tests.commands import run
 
 ROOT = Path(__file__).resolve().parents[2]
