@@ -11,6 +11,7 @@ from functools import partial
 from typing import Any
 
 import torch
+from matplotlib.figure import Figure
 from torch import Tensor, nn
 
 import fastclip
@@ -37,7 +38,8 @@ class Loop:
             steps[i]()
             spent[i].append(time.perf_counter() - start)
 
-        race({str(i): partial(train, i) for i in range(len(steps))}, lambda: None, self.seconds)
+        turns = {str(i): partial(train, i) for i in range(len(steps))}
+        race(turns, lambda: None, self.seconds, min_rounds=15)
         self.loss().backward()
         assert fastclip.get_total_norm([each.grad for each in self.weights]) > MAX_NORM  # type: ignore[misc]
         for weight in self.weights:
@@ -64,32 +66,52 @@ class Loop:
         return lambda: (clipper.step(), optimizer.zero_grad())
 
 
-def adamw(jobs: list[str], seconds: float) -> Iterator[Row]:
+def adamw(options: argparse.Namespace) -> Iterator[Row]:
     """AdamW, and how many times faster it is than torch's foreach clip and fused optimizer."""
-    for job in jobs:
-        loop = Loop(job, seconds)
+    speedups = {}
+    for job in options.jobs:
+        loop = Loop(job, options.seconds)
         best = loop.torchs("AdamW", foreach=True, fused=True)
         theirs, ours = loop.race(best, loop.ours("AdamW"))
         again, clipper = loop.race(best, loop.clipper())
+        speedups[job] = theirs.median / ours.median, again.median / clipper.median
         yield {
             "Model": f"`{job}`",
             "torch": str(theirs),
-            "`fastclip.optim`": f"{ours}, **{theirs.median / ours.median:.3g}x**",
-            "`Clipper` over torch's": f"{clipper}, **{again.median / clipper.median:.3g}x**",
+            "`fastclip.optim`": f"{ours}, **{speedups[job][0]:.3g}x**",
+            "`Clipper` over torch's": f"{clipper}, **{speedups[job][1]:.3g}x**",
         }
+    if options.figure:
+        draw(speedups).savefig(options.figure, dpi=100)
 
 
-def rules(jobs: list[str], seconds: float) -> Iterator[Row]:
+def draw(speedups: dict[str, tuple[float, float]]) -> Figure:
+    figure = Figure(figsize=(7.5, 2.4), layout="constrained")
+    axes = figure.subplots()
+    for i, label in enumerate(("fastclip.optim.AdamW", "Clipper over torch's AdamW")):
+        places = [at + 0.38 * (i - 0.5) for at in range(len(speedups))]
+        bars = axes.bar(places, [pair[i] for pair in speedups.values()], 0.36, label=label)
+        axes.bar_label(bars, fmt="%.1fx")
+    axes.axhline(1, color="black", linewidth=0.8, linestyle="--")
+    axes.set(xticks=range(len(speedups)), xticklabels=list(speedups))
+    axes.set(title="Clip, step and zero_grad, in a training loop", ylabel="times faster than torch")
+    axes.margins(y=0.15)
+    axes.spines[["top", "right"]].set_visible(False)
+    axes.legend(frameon=False)
+    return figure
+
+
+def rules(options: argparse.Namespace) -> Iterator[Row]:
     """The other rules on `ppo`, beside torch's defaults."""
     for name in ("RMSprop", "Adagrad"):
-        loop = Loop("ppo", seconds)
+        loop = Loop("ppo", options.seconds)
         theirs, ours = loop.race(loop.torchs(name), loop.ours(name))
         yield {"Rule": name, "fastclip": str(ours), "torch": beside(theirs, ours)}
 
 
-def groups(jobs: list[str], seconds: float) -> Iterator[Row]:
+def groups(options: argparse.Namespace) -> Iterator[Row]:
     """AdamW on `ppo` in two groups, with one limit and with a limit for each."""
-    loop = Loop("ppo", seconds)
+    loop = Loop("ppo", options.seconds)
     halves = loop.weights[:7], loop.weights[7:]
     one, two = loop.race(
         loop.ours("AdamW", [{"params": half} for half in halves]),
@@ -106,11 +128,12 @@ def main() -> None:
     parser.add_argument("tables", nargs="*", metavar="TABLE", help=f"of {', '.join(TABLES)}")
     parser.add_argument("--jobs", nargs="+", choices=JOBS, default=list(JOBS))
     parser.add_argument("--seconds", type=float, default=3.0, help="at least, for each race")
+    parser.add_argument("--figure", help="a file in which to draw the first table")
     options = parser.parse_args()
     if unknown := set(options.tables) - set(TABLES):
         parser.error(f"no such table: {', '.join(sorted(unknown))}")
     for table in map(TABLES.__getitem__, options.tables or TABLES):
-        print_table(table.__doc__, table(options.jobs, options.seconds))
+        print_table(table.__doc__, table(options))
 
 
 if __name__ == "__main__":

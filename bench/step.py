@@ -31,12 +31,10 @@ Row = dict[str, str]
 class Bench:
     """One workload. The contenders share its weights and gradients, and have their own state."""
 
-    def __init__(self, name: str, seconds: float, dtype: torch.dtype = torch.float32) -> None:
+    def __init__(self, name: str, seconds: float) -> None:
         torch.manual_seed(0)
         self.seconds = seconds
-        self.weights: list[Tensor] = [
-            nn.Parameter(torch.randn(shape, dtype=dtype)) for shape in WORKLOADS[name]
-        ]
+        self.weights: list[Tensor] = [nn.Parameter(torch.randn(shape)) for shape in WORKLOADS[name]]
         self.saved = [torch.randn_like(each) for each in self.weights]
         self.grads = [each.clone() for each in self.saved]
         for weight, grad in zip(self.weights, self.grads, strict=True):
@@ -115,50 +113,6 @@ def adamw(names: list[str], seconds: float) -> Iterator[Row]:
     return map(row, names)
 
 
-def clipping(names: list[str], seconds: float) -> Iterator[Row]:
-    """What the clip adds to torch's fused AdamW with no clip."""
-    for name in {"gpt2"}.intersection(names):
-        bench = Bench(name, 2 * seconds)
-        weights, fused = bench.weights, torch.optim.AdamW(bench.weights, fused=True)
-        steps: dict[str, Step] = {
-            "`Clipper.step`": fastclip.Clipper(fused, MAX_NORM).step,
-            "`fastclip.optim`": fastclip.optim.AdamW(weights, max_norm=MAX_NORM).step,
-        }
-        times = bench.race({"none": fused.step} | clipped("torch", weights, fused.step) | steps)
-        yield {"Workload": f"`{name}`", "No clip": str(times["none"])} | {
-            key: f"{times[key]}, **{times[key].median / times['none'].median - 1:+.0%}**"
-            for key in ("torch", *steps)
-        }
-
-
-def master(names: list[str], seconds: float) -> Iterator[Row]:
-    """bfloat16 with `master_weights=True`, beside float32 copies by hand around fused AdamW."""
-
-    def row(name: str) -> Row:
-        bench = Bench(name, seconds, torch.bfloat16)
-        weights = bench.weights
-        copies = [each.detach().float().requires_grad_() for each in weights]
-        grads, fused = list(map(torch.empty_like, copies)), torch.optim.AdamW(copies, fused=True)
-        for each, grad in zip(copies, grads, strict=True):
-            each.grad = grad
-
-        @torch.no_grad()
-        def by_hand(step: Step) -> None:
-            torch._foreach_copy_(grads, bench.grads)
-            step()
-            torch._foreach_copy_(weights, copies)
-
-        steps: dict[str, Step] = {
-            k: partial(by_hand, v) for k, v in clipped("hand", copies, fused.step).items()
-        }
-        ours = fastclip.optim.AdamW(weights, max_norm=MAX_NORM, master_weights=True)
-        times = bench.race({"ours": ours.step} | steps)
-        cells = {"fastclip": str(times["ours"]), "By hand": beside(times["hand"], times["ours"])}
-        return {"Workload": f"`{name}`"} | cells
-
-    return (row(name) for name in names if name in ("lora", "resnet50"))
-
-
 def sgd(names: list[str], seconds: float) -> Iterator[Row]:
     """SGD with momentum, beside torch's clip and fused SGD."""
     for name in names:
@@ -219,7 +173,7 @@ def sb3(names: list[str], seconds: float) -> Iterator[Row]:
     yield {key: f"{times[key]}, **{stock / times[key].median:.3g}x**" for key in steps}
 
 
-TABLES = {each.__name__: each for each in (adamw, clipping, master, sgd, thresholds, sb3)}
+TABLES = {each.__name__: each for each in (adamw, sgd, thresholds, sb3)}
 
 
 def main() -> None:

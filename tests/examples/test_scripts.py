@@ -57,3 +57,10 @@ def test_the_step_benchmark_prints_its_tables():
     tables = "adamw", "sgd", "thresholds"
     report = run("-m", "bench.step", *tables, "--workloads", "ppo", "--seconds=0")
     assert len(re.findall(r"^\|.*x\*\*", report, re.MULTILINE)) == len(tables)
+
+
+def test_the_loop_benchmark_prints_and_draws(tmp_path):
+    pytest.importorskip("matplotlib")
+    report = run("-m", "bench.loop", "--jobs=ppo", "--seconds=0", f"--figure={tmp_path}/loop.png")
+    assert len(re.findall(r"^\|.*x\*\*", report, re.MULTILINE)) == 4
+    assert (tmp_path / "loop.png").stat().st_size
