@@ -339,7 +339,7 @@ outside_transforms = _for_jacobian("torch._C:_DisableFuncTorch", contextlib.null
 
 # What the recorder must recognise.
 weight_norm = _for_jacobian("torch:_weight_norm")
-ASKS_FOR_SETUP_CONTEXT = _to_wrap("torch.autograd.function:_is_setup_context_defined")
+FunctionBase = _for_jacobian("torch.autograd.function:_SingleLevelFunction")
 RUNS_A_FUNCTIONS_METHOD = _to_wrap("torch._functorch.autograd_function:restore_vmap")
 is_all_true = _for_jacobian("torch:_is_all_true")
 BatchNorm = _for_jacobian(

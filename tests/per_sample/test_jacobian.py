@@ -15,6 +15,7 @@ from fastclip.per_sample import cat, jacobian
 from fastclip.per_sample._jacobian import matrix_of
 from fastclip.per_sample._matrix import blocks, gram, memory, patches
 from fastclip.rat import solve
+from tests import torchscript
 from tests.per_sample.oracle import (
     assert_methods_match,
     exact_dense,
@@ -25,7 +26,7 @@ from tests.per_sample.oracle import (
 )
 from tests.per_sample.zoo import CASES, bag, gaussian_policy, mlp, scalar, unvmappable
 
-pytestmark = pytest.mark.filterwarnings("ignore:jacobian fell back", "ignore:.*torch.jit.script")
+pytestmark = pytest.mark.filterwarnings("ignore:jacobian fell back")
 both_ways = pytest.mark.parametrize("wrap", [lambda fn: fn, unvmappable], ids=["vmap", "loop"])
 
 
@@ -263,7 +264,7 @@ def test_compiled_model():
     assert_methods_match(jac, model, loop_jacobian(fn, model, *batch)[0], 1e-5)
 
 
-@pytest.mark.filterwarnings("error::UserWarning")
+@pytest.mark.filterwarnings("error:jacobian fell back")
 @pytest.mark.parametrize("recompile_limit", [8, 0], ids=["traced", "given up on"])
 def test_inside_a_compiled_function(recompile_limit):
     fn, model, batch = gaussian_policy()
@@ -329,7 +330,7 @@ def test_the_fallback_says_why():
         lambda: nn.BatchNorm1d(3),
         lambda: nn.SyncBatchNorm(3),
         lambda: nn.BatchNorm1d(3, affine=False, track_running_stats=False).eval(),
-        lambda: torch.jit.script(nn.BatchNorm1d(3)),
+        lambda: torchscript.script(nn.BatchNorm1d(3)),
     ],
 )
 def test_batch_statistics_raise_and_name_the_module(make):

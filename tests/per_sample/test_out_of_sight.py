@@ -5,10 +5,10 @@ import torch
 from torch import nn
 
 from fastclip.per_sample import cat, jacobian
+from tests import torchscript
 from tests.per_sample.oracle import loop_jacobian
 from tests.per_sample.zoo import bag, mlp
 
-pytestmark = pytest.mark.filterwarnings("ignore:.*torch.jit.(script|trace)")
 SAMPLES = torch.tensor([1.0, 3.0])
 
 
@@ -46,8 +46,8 @@ class Branching(nn.Module):
     [
         lambda: Doubling.apply,
         lambda: DoublingWithContext.apply,
-        lambda: torch.jit.script(double_if_positive),
-        lambda: torch.jit.script(Branching()),
+        lambda: torchscript.script(double_if_positive),
+        lambda: torchscript.script(Branching()),
     ],
     ids=["Function", "Function with setup_context", "script", "scripted module"],
 )

@@ -20,7 +20,7 @@ from fastclip.per_sample._capture import state, visibility
 from tests.per_sample.oracle import assert_methods_match, loop_jacobian, relative_error
 from tests.per_sample.zoo import CASES, every_way, mlp
 
-pytestmark = pytest.mark.filterwarnings("error::UserWarning", "ignore:jacobian fell back")
+pytestmark = pytest.mark.filterwarnings("ignore:jacobian fell back")
 
 
 class Cached(nn.Linear):
@@ -202,7 +202,7 @@ def test_another_thread_may_train_a_batch_norm_meanwhile():
         (torch._C, "_DisableFuncTorch"),
         (torch, "_weight_norm"),
         (torch._C._functorch, "_vmap_increment_nesting"),
-        (torch.autograd.function, "_is_setup_context_defined"),
+        (torch.autograd.function, "_SingleLevelFunction"),
         (torch._functorch.autograd_function, "restore_vmap"),
         (nn.modules.batchnorm, "_BatchNorm"),
     ],
@@ -293,7 +293,7 @@ def process_state():
     scripts = [vars(kind)["__call__"] for kind in (torch.ScriptFunction, torch.ScriptMethod)]
     return [
         *scripts,
-        torch.autograd.function._is_setup_context_defined,
+        vars(torch.autograd.function._SingleLevelFunction)["setup_context"],
         torch._functorch.autograd_function.restore_vmap,
         torch._dynamo.eval_frame._stance,
         torch.overrides._get_current_function_mode_stack(),

@@ -11,6 +11,8 @@ from torch.distributions import Categorical, MultivariateNormal, Normal
 from torch.nn.utils import parametrizations, prune
 from torch.utils.checkpoint import checkpoint
 
+from tests import torchscript
+
 N = 5
 
 
@@ -232,7 +234,7 @@ def bias_derived_before_the_call():
 
 @case(loops=True)
 def weight_in_torchscript_too():
-    # torch.jit.script would return one cached function, optimised or not by the tests before.
+    # `script` would return one cached function, optimised or not by the tests before.
     unit = torch.jit.CompilationUnit("def product(x, w):\n  return (x @ w.t()).tanh().sum()\n")
     model = mlp(4, 8, 2)
     return lambda x: model(x).sum() * unit.product(x, model[0].weight), model, [torch.randn(N, 4)]
@@ -248,7 +250,7 @@ def weight_in_optimised_torchscript():
 
 @case(loops=True)
 def scripted_module():
-    return scalar(nn.Sequential(nn.Linear(4, 6), torch.jit.script(mlp(6, 5, 2))), 4)
+    return scalar(nn.Sequential(nn.Linear(4, 6), torchscript.script(mlp(6, 5, 2))), 4)
 
 
 class _Product(torch.autograd.Function):
@@ -508,7 +510,7 @@ def _scripted_swish(x: torch.Tensor) -> torch.Tensor:
 
 @case
 def scripted_activation():
-    model, swish = mlp(4, 6, 2), torch.jit.script(_scripted_swish)
+    model, swish = mlp(4, 6, 2), torchscript.script(_scripted_swish)
 
     def fn(x):
         hidden = model[0](x)

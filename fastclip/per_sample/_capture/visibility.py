@@ -58,10 +58,16 @@ class Witness(torch.overrides.TorchFunctionMode):
             super().__exit__(*details)
 
 
-def _watched_function(has_setup_context: Any, function: Any) -> Any:
-    if not (answer := has_setup_context(function)):
-        note_refusal("an autograd.Function has no setup_context")
-    return answer
+class _WatchedSetupContext:
+    """Stands for torch's default, which `apply` looks up only to refuse. It may do so in C++."""
+
+    def __init__(self, default: Any) -> None:
+        self.default = default
+
+    def __get__(self, instance: Any, owner: type) -> Any:
+        if issubclass(owner, torch.autograd.Function):
+            note_refusal("an autograd.Function has no setup_context")
+        return self.default.__get__(instance, owner)
 
 
 def _watched_method(restore_vmap: Any, method: Any, *options: Any) -> Any:
@@ -80,10 +86,14 @@ def _watched_script(call: Any, script: Any, /, *args: Any, **kwargs: Any) -> Any
         raise
 
 
-def _wrap(owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
+def _replace(owner: Any, name: str, make: Callable[[Any], Any]) -> None:
     original = vars(owner)[name]
     _undo.append(functools.partial(setattr, owner, name, original))
-    setattr(owner, name, lambda *args, **kwargs: wrapper(original, *args, **kwargs))
+    setattr(owner, name, make(original))
+
+
+def _wrap(owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
+    _replace(owner, name, lambda own: lambda *args, **kwargs: wrapper(own, *args, **kwargs))
 
 
 def enter(call: object) -> None:
@@ -94,7 +104,7 @@ def enter(call: object) -> None:
             _undo.append(functools.partial(earlier.__exit__, None, None, None))
             torch.compiler.set_stance("force_eager")
         if len(_calls) == 1 and not _torch.missing_for_jacobian:
-            _wrap(*_torch.ASKS_FOR_SETUP_CONTEXT, _watched_function)
+            _replace(_torch.FunctionBase, "setup_context", _WatchedSetupContext)
             _wrap(*_torch.RUNS_A_FUNCTIONS_METHOD, _watched_method)
             _wrap(torch.ScriptFunction, "__call__", _watched_script)
             _wrap(torch.ScriptMethod, "__call__", _watched_script)
