@@ -1,10 +1,11 @@
 """Several copies of a Gymnasium task, stepped together."""
 
 import collections
+import functools
 import importlib.util
+import logging
 import math
 import statistics
-import warnings
 from typing import Any, NamedTuple
 
 import gymnasium as gym
@@ -57,6 +58,12 @@ def is_image(space: gym.Space[Any]) -> bool:
     return len(space.shape) > 2 or (len(space.shape) == 2 and space.dtype in (np.uint8, np.bool_))
 
 
+@functools.cache
+def _log_once(message: str) -> None:
+    """Not `warnings.warn`, which may raise, and an exception inside MuJoCo ends the process."""
+    logging.getLogger("mujoco").warning(message)
+
+
 class Environments:
     """A plain loop, which unlike Gymnasium's vector classes spends no time merging `info` dicts.
 
@@ -68,7 +75,7 @@ class Environments:
     def __init__(self, name: str, count: int, seed: int, settings: Settings = DEFAULTS) -> None:
         if importlib.util.find_spec("mujoco"):
             # MuJoCo would print each warning once a copy, and log it to the working directory.
-            importlib.import_module("mujoco").set_mju_user_warning(warnings.warn)
+            importlib.import_module("mujoco").set_mju_user_warning(_log_once)
         self.squashes = settings.actions == "tanh"
         self.envs = [make(name, settings) for _ in range(count)]
         self.action_space = self.envs[0].action_space

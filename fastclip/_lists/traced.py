@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from fastclip import _torch
-from fastclip._backends.batch import Batch, Request, Usage, is_limit, widest
+from fastclip._backends.batch import Batch, Findings, Request, Usage, is_limit, widest
 from fastclip._backends.reference import TorchBatch, check_dtype
 from fastclip._lists.local import make_batch
 
@@ -68,6 +68,25 @@ class TracedBatch(TorchBatch):
                 destination.copy_(each)
 
 
+class UntracedBatch(Batch):
+    """An eager batch in compiled code. Dynamo would follow it into the kernels, and warn there."""
+
+    def __init__(self, batch: Batch) -> None:
+        self.parts, self.device, self.dtype = [batch], batch.device, batch.dtype
+
+    def reduce(self, request: Request) -> Tensor:
+        return torch.compiler.disable(self.parts[0].reduce)(request)
+
+    def stats(self) -> Tensor:
+        return torch.compiler.disable(self.parts[0].stats)()
+
+    def transform(self, request: Request) -> None:
+        torch.compiler.disable(self.parts[0].transform)(request)
+
+    def decide(self, request: Request, norms: Tensor, dtype: torch.dtype) -> Findings:
+        return torch.compiler.disable(self.parts[0].decide)(request, norms, dtype)
+
+
 def _is_plain(tensor: Tensor) -> bool:
     return type(tensor) is Tensor or type(tensor) is torch.nn.Parameter
 
@@ -84,7 +103,7 @@ def make_traced_batch(
     """`make_batch`, while tracing, which itself refuses a tensor that cannot be written."""
     # Dynamo cannot hold a sparse tensor, so for those it breaks the graph and runs this eagerly.
     if not torch.compiler.is_compiling() or any(each.layout != torch.strided for each in tensors):
-        return torch.compiler.disable(make_batch)(tensors, usage, outs)
+        return UntracedBatch(torch.compiler.disable(make_batch)(tensors, usage, outs))
     for tensor in tensors if outs is None else outs:
         check_dtype(tensor, usage.clamps)
     return TracedBatch(tensors, outs)

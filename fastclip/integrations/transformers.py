@@ -3,7 +3,9 @@
 import os
 import sys
 import traceback
+import warnings
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from transformers import Trainer, TrainerCallback
@@ -70,6 +72,13 @@ def _checkpoint() -> str | None:
     return None
 
 
+def _load_quietly(trainer: Any, checkpoint: str | None) -> None:
+    """The Trainer's first load. torch 2.16 warns that it casts our state, but we load it again."""
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Optimizer.load_state_dict .* casts", FutureWarning)
+        type(trainer)._load_optimizer_and_scheduler(trainer, checkpoint)
+
+
 class ClipCallback(Takeover, TrainerCallback):  # type: ignore[misc]
     __doc__ = f"""Clips and steps in the Trainer's place, skips bad steps and logs the norms.
     {Takeover.__doc__}
@@ -78,11 +87,17 @@ class ClipCallback(Takeover, TrainerCallback):  # type: ignore[misc]
         >>> transformers.Trainer(model, args, callbacks=[callback]).train()
     """
 
+    def on_init_end(self, *_: Any, **__: Any) -> None:
+        if (trainer := _torch.caller("transformers", "Trainer")) is not None:
+            trainer._load_optimizer_and_scheduler = partial(_load_quietly, trainer)
+
     def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         # Callbacks are not handed the Trainer, and no hook comes before its clip or its reporters.
         trainer = _torch.caller("transformers", "Trainer")
         if trainer is None or trainer.state is not state:
             raise RuntimeError("ClipCallback must be among the `callbacks` of a Trainer")
+        if getattr(trainer._load_optimizer_and_scheduler, "func", None) is _load_quietly:
+            del trainer._load_optimizer_and_scheduler
         # No hook tells of an exception, so an earlier run may have left its replacements behind.
         vars(trainer).get("_clip_callback", self)._release()
         _check(trainer)
