@@ -2,6 +2,8 @@
 
 import sys
 
+import pytest
+
 from fastclip import _torch
 from tests.commands import run
 
@@ -38,6 +40,7 @@ for name in names:
 """
 
 
+@pytest.mark.slow
 def test_a_missing_name_costs_only_its_feature():
     lines = run(sys.executable, "-c", SCRIPT, _torch.__file__).splitlines()
     outcomes = {line.split()[0]: line for line in lines}

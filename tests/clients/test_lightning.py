@@ -7,7 +7,6 @@ from tests.clients.comparison import assert_trains_alike
 STEPS = 6
 
 
-@pytest.mark.filterwarnings("ignore::UserWarning", "ignore::FutureWarning")
 @pytest.mark.parametrize("algorithm", ["norm", "value"])
 def test_gradient_clip_val(tmp_path, algorithm):
     lightning = pytest.importorskip("lightning", reason="needs the `clients` dependency group")

@@ -1,5 +1,6 @@
 """fastclip.optim inside the trainers, against the trainer's own clip and torch's optimizer."""
 
+import warnings
 from math import inf
 
 import pytest
@@ -11,7 +12,6 @@ import fastclip
 from tests.oracle import assert_same
 
 NEEDS = "needs the `clients` dependency group"
-pytestmark = pytest.mark.filterwarnings("ignore::UserWarning", "ignore::FutureWarning")
 
 
 def test_stable_baselines3_ppo_trains_and_saves(tmp_path):
@@ -85,7 +85,9 @@ def test_lightning(fit, scales, fused):
         return [MixedPrecision("16-mixed", "cpu", scaler)] if scales else None
 
     ours = fit(fastclip.optim.AdamW, {"max_norm": 0.1, "fused": fused}, plugins=plugins())
-    theirs = fit(torch.optim.AdamW, {}, plugins=plugins(), gradient_clip_val=0.1)
+    with warnings.catch_warnings():  # torch takes its own skipped steps for a wrong order.
+        warnings.filterwarnings("ignore", "Detected call of `lr_scheduler.step")
+        theirs = fit(torch.optim.AdamW, {}, plugins=plugins(), gradient_clip_val=0.1)
     torch.testing.assert_close(ours.model.state_dict(), theirs.model.state_dict())
     assert ours.optimizers[0].last_clip.total_norm > 0.1
     assert (ours.optimizers[0].skipped_steps > 0) == scales

@@ -38,7 +38,7 @@ def work(model, start):
 
 
 @pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
-@pytest.mark.parametrize("method", ["fork", "spawn"])
+@pytest.mark.parametrize("method", ["fork", pytest.param("spawn", marks=pytest.mark.slow)])
 def test_workers_train_one_model(method):
     if method not in torch.multiprocessing.get_all_start_methods():
         pytest.skip(f"this platform has no {method}")

@@ -11,6 +11,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import fastclip
 from fastclip._backends.cpu import CpuBatch
+from tests import torchscript
 from tests.batches import make_batch
 from tests.oracle import assert_norm, assert_same, norm64, parameters_for, scaler_at
 
@@ -171,14 +172,17 @@ def clip_a_copy(x):
     return grad
 
 
-@pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize(
     "transform",
     [
         lambda x: make_fx(clip_a_copy)(x),
         lambda x: make_fx(clip_a_copy, pre_dispatch=True)(x),
         lambda x: make_fx(clip_a_copy, tracing_mode="symbolic")(x),
-        lambda x: torch.jit.trace(clip_a_copy, x),
+        pytest.param(
+            lambda x: torchscript.trace(clip_a_copy, x),
+            # It says of each test of a size that the trace is for these shapes, which is true.
+            marks=pytest.mark.filterwarnings("ignore:Converting a tensor to a Python boolean"),
+        ),
         lambda x: torch.func.functionalize(clip_a_copy),
         lambda x: lambda y: torch.vmap(clip_a_copy)(torch.stack([x, y]))[1],
     ],

@@ -135,7 +135,7 @@ def python(*arguments, cwd, path=(ROOT,)):
     )
 
 
-@pytest.mark.parametrize("as_module", [False, True])
+@pytest.mark.parametrize("as_module", [False, pytest.param(True, marks=pytest.mark.slow)])
 def test_run_is_python_with_the_patch_in_the_processes_it_spawns_too(tmp_path, as_module):
     script = tmp_path.resolve() / "project" / "train.py"
     script.parent.mkdir()

@@ -54,7 +54,12 @@ CASES = {
 
 @pytest.mark.parametrize(
     ("case", "backend"),
-    [(case, "inductor" if case in ("zscore", "everything") else "aot_eager") for case in CASES],
+    [
+        pytest.param(case, "inductor", marks=pytest.mark.slow)
+        if case in ("zscore", "everything")
+        else (case, "aot_eager")
+        for case in CASES
+    ],
 )
 def test_clip_is_one_graph(case, backend):
     eager, compiled = Run(**CASES[case]), Run(**CASES[case])

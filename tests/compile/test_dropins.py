@@ -33,6 +33,7 @@ def with_clipper(parameters, max_norm):
 
 @pytest.mark.parametrize("views", [False, True], ids=["separate", "bucket"])
 @pytest.mark.parametrize("call", ["clip_grad_norm_", "Clipper"])
+@pytest.mark.slow
 def test_inductor_neither_copies_nor_recompiles(call, views):
     size = 4096
     bucket = torch.empty(3 * size)
@@ -60,6 +61,7 @@ def test_inductor_neither_copies_nor_recompiles(call, views):
         assert 0 < sum(max(event.self_cpu_memory_usage, 0) for event in watch.events()) < size
 
 
+@pytest.mark.slow
 def test_inductor_takes_the_other_drop_ins_and_16_bits():
     grads = [torch.randn(5, 3).t(), torch.randn(7).half(), torch.randn(9).bfloat16()]
     parameters, before = parameters_for(grads), [wide(grad.clamp(-1, 1)) for grad in grads]

@@ -11,7 +11,7 @@ def shim():
         yield state
 
 
-@pytest.fixture(params=["emulated", "hardware"])
+@pytest.fixture(params=[pytest.param("emulated", marks=pytest.mark.slow), "hardware"])
 def device(request):
     """Where to put tensors for the CUDA kernels."""
     with emulator.forced() if request.param == "emulated" else on_gpu("cuda"):

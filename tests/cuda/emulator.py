@@ -23,6 +23,7 @@ from tests.commands import run
 from tests.cuda.toolkit import ROOT, SOURCES, include_dirs
 
 SHIM = Path(__file__).parent / "shim"
+SHIPPED = [*SOURCES.glob("*.h"), *SOURCES.glob("rules/*"), *(SOURCES / "cuda").iterdir()]
 CXX = os.environ.get("CXX", "g++")
 FLAGS = ("-std=c++17", "-fPIC", "-fno-strict-aliasing", "-ffp-contract=off", "-fcf-protection=none")
 SANITIZERS = ("-fsanitize=address,undefined", "-fno-sanitize-recover=all")
@@ -47,8 +48,8 @@ class State(ctypes.Structure):
     )
 
 
-def _cached(name, inputs, flags, make):
-    """A file under build/ that ``make`` writes once for each content of ``inputs``."""
+def cached(name, inputs, flags, make):
+    """A file under build/ that one process has ``make`` write, for each content of ``inputs``."""
     content = b"".join(path.read_bytes() for path in sorted(inputs))
     digest = hashlib.sha256(content + repr((flags, CXX, include_dirs())).encode()).hexdigest()
     folder = ROOT / "build" / "cuda-shim" / digest[:16]
@@ -71,11 +72,10 @@ def build(sanitize=False, plant=None):
     """The library's path. ``plant`` is (file, old text, new text), for a faulty copy."""
     shim = list(SHIM.iterdir())
     # The sanitizers cannot follow a switch of stacks, so the scheduler is built without them.
-    runtime = _cached(
+    runtime = cached(
         "runtime.o", shim, FLAGS, lambda out: _compile("-O2", "-c", SHIM / "runtime.cpp", "-o", out)
     )
     flags = ["-O0" if plant else "-O1", *(SANITIZERS if sanitize else ())]
-    shipped = [*SOURCES.glob("*.h"), *SOURCES.glob("rules/*"), *(SOURCES / "cuda").iterdir()]
 
     def make(out):
         sources = SOURCES
@@ -93,7 +93,7 @@ def build(sanitize=False, plant=None):
         private = ("-fno-gnu-unique", "-Wl,-Bsymbolic")
         _compile(*flags, *private, "-shared", runtime, *source, "-o", out)
 
-    return _cached("emulator.so", shim + shipped, (FLAGS, flags, plant), make)
+    return cached("emulator.so", shim + SHIPPED, (FLAGS, flags, plant), make)
 
 
 @contextmanager

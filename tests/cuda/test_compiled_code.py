@@ -1,26 +1,37 @@
 """What nvcc makes of the kernels: their speed and their exact arithmetic both show in it."""
 
+import json
 import re
 
 import pytest
 
 from tests.commands import run
+from tests.cuda.emulator import SHIPPED, cached
 from tests.cuda.toolkit import SOURCES, nvcc
+
+pytestmark = pytest.mark.slow
 
 DTYPES, LOADS = 4, 4
 
 
-@pytest.fixture(scope="module", params=[pytest.param("sm_80", marks=pytest.mark.slow), "sm_90"])
+@pytest.fixture(scope="module", params=["sm_80", "sm_90"])
 def compiled(request, tmp_path_factory):
     """(the PTX of each kernel by name, the assembler's report)."""
-    folder = tmp_path_factory.mktemp(request.param)
-    report = run(
+    command = [
         *(nvcc(), "-std=c++17", "--options-file", SOURCES / "cuda/nvcc.options", f"-I{SOURCES}"),
         *(f"-arch={request.param}", "-cubin", "--keep", "-Xptxas=-v", SOURCES / "cuda/gpu.cu"),
-        cwd=folder,
-    )
-    (ptx,) = folder.glob("*.ptx")
-    return {body.split("(")[0]: body for body in ptx.read_text().split(".entry ")[1:]}, report
+    ]
+
+    def make(out):
+        folder = tmp_path_factory.mktemp(request.param)
+        report = run(*command, cwd=folder)
+        (ptx,) = folder.glob("*.ptx")
+        out.write_text(json.dumps([ptx.read_text(), report]))
+
+    # It takes minutes, and each of xdist's workers may get some of these tests.
+    saved = cached("compiled.json", SHIPPED, (command, run(nvcc(), "--version")), make)
+    ptx, report = json.loads(saved.read_text())
+    return {body.split("(")[0]: body for body in ptx.split(".entry ")[1:]}, report
 
 
 def named(kernels, part):

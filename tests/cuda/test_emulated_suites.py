@@ -13,9 +13,11 @@ from tests.cuda import emulator
 from tests.cuda.toolkit import ROOT
 from tests.cuda.under_sanitizers import OVERRUN
 
+pytestmark = pytest.mark.slow
+
 
 def run_suite(*arguments, env=None):
-    options = ("-q", "-p", "no:cacheprovider", "--targets=cuda_shim")
+    options = ("-q", "-m", "", "-p", "no:cacheprovider", "--targets=cuda_shim")
     summary = run(sys.executable, "-m", "pytest", *options, *arguments, cwd=ROOT, env=env)
     assert " passed" in summary.splitlines()[-1], summary
 

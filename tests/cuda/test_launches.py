@@ -13,6 +13,8 @@ from tests.batches import make_batch
 from tests.cuda import emulator
 from tests.oracle import parameters_for
 
+pytestmark = pytest.mark.slow
+
 
 def mixed(count):
     return [torch.ones(3, dtype=DTYPES[i % 4]) for i in range(count)]

@@ -15,6 +15,8 @@ from tests.cuda import emulator
 from tests.oracle import parameters_for, scaler_at
 from tests.semantic.test_sparse import coo, table_for
 
+pytestmark = pytest.mark.slow
+
 
 def test_the_sums_join_the_dense_tensors_launches():
     def clip():

@@ -132,7 +132,7 @@ def test_a_partial_gradient_that_a_rank_lacks_is_refused_by_all(ranks, stages, o
     assert parameter.grad is None or parameter.grad.to_local().tolist() == [3, 4]
 
 
-@pytest.mark.parametrize("compiled", [False, True])
+@pytest.mark.parametrize("compiled", [False, pytest.param(True, marks=pytest.mark.slow)])
 @pytest.mark.parametrize("kind", ["plain", "replicated", "parameter sharded"])
 def test_replicas_that_lack_different_gradients_are_refused_by_all(ranks, kind, compiled):
     def make(placement):
@@ -152,6 +152,7 @@ def test_replicas_that_lack_different_gradients_are_refused_by_all(ranks, kind, 
 
 @pytest.mark.parametrize("order", [2.0, -1.0, 0.0])
 @pytest.mark.parametrize("first", [Shard(0), Replicate()], ids=["shard", "replicate"])
+@pytest.mark.slow
 def test_any_pattern_of_missing_gradients_is_right_or_refused(ranks, first, order):
     layouts = [(first, Shard(0) if first.is_replicate() else Replicate())] * 2
     layouts += [(Shard(0), Shard(0)), (Replicate(), Replicate())]

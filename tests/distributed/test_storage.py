@@ -63,6 +63,7 @@ def restore(model, optimizer, state, **options):
 
 
 @every_form
+@pytest.mark.filterwarnings("ignore:torch.distributed is disabled")  # It means `no_dist`.
 def test_fsdp2_resumes_on_the_same_two_ranks_and_on_one(ranks, dtype, bits, tmp_path):
     def sharded():
         model = fully_shard(network(dtype), mesh=ranks.pair)
@@ -92,7 +93,6 @@ def test_fsdp2_resumes_on_the_same_two_ranks_and_on_one(ranks, dtype, bits, tmp_
 
 @every_form
 @pytest.mark.parametrize("use_orig_params", [False, True])
-@pytest.mark.filterwarnings("ignore")
 def test_fsdp1_resumes_bit_for_bit(ranks, dtype, bits, use_orig_params):
     def sharded():
         model = FullyShardedDataParallel(

@@ -23,7 +23,7 @@ both_kinds = pytest.mark.parametrize("use_orig_params", [False, True])
 
 def fsdp1(ranks, model, use_orig_params, strategy="FULL_SHARD"):
     with warnings.catch_warnings():
-        warnings.simplefilter("ignore")  # NO_SHARD is deprecated.
+        warnings.filterwarnings("ignore", "The `NO_SHARD` sharding strategy is deprecated")
         return FullyShardedDataParallel(
             model,
             process_group=ranks.pair.get_group(),
@@ -140,6 +140,7 @@ def test_a_group_of_fsdp1_shards_that_is_added_later_is_refused(ranks):
         optimizer.step()
 
 
+@pytest.mark.filterwarnings("ignore:Please use DTensor instead")  # FSDP1 makes a ShardedTensor.
 def test_a_checkpoint_where_one_shard_is_all_frozen(ranks):
     layers = nn.Sequential(nn.Linear(2, 2, bias=False), nn.Linear(2, 2, bias=False))
     layers[0].requires_grad_(False)
@@ -152,9 +153,7 @@ def test_a_checkpoint_where_one_shard_is_all_frozen(ranks):
     optimizer.zero_grad()
     norm = optimizer.last_clip.total_norm
     assert bool(optimizer.state) == (ranks.side == 1)
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")
-        assert list(get_state_dict(model, optimizer)[1]["state"]) == ["1.weight"]
+    assert list(get_state_dict(model, optimizer)[1]["state"]) == ["1.weight"]
     assert optimizer.last_clip.total_norm == norm
 
 

@@ -6,6 +6,7 @@ import os
 import sys
 import time
 import traceback
+import warnings
 from datetime import timedelta
 from multiprocessing.connection import wait
 from types import SimpleNamespace
@@ -41,10 +42,12 @@ def _serve(rank, store, pipe):
     )
     ranks = _meshes(rank)
     while True:
-        module, name, arguments = pipe.recv()
+        module, name, arguments, filters = pipe.recv()
         try:
             torch.manual_seed(0)
-            getattr(importlib.import_module(module), name)(ranks, **arguments)
+            with warnings.catch_warnings():
+                warnings.filters[:] = filters
+                getattr(importlib.import_module(module), name)(ranks, **arguments)
             pipe.send(None)
         except BaseException:  # pytest's own failures are not Exceptions.
             pipe.send(f"on rank {rank}:\n{traceback.format_exc()}")
@@ -84,12 +87,13 @@ class World:
         self.processes, self.pipes = [], []
 
     def run(self, function, arguments):
-        """Calls ``function(ranks, **arguments)`` on every rank. Raises the first failure."""
+        """Calls ``function(ranks, **arguments)`` on every rank, under this process's filters for
+        warnings. Raises the first failure."""
         if not self.processes:
             self._start()
         try:
             for pipe in self.pipes:
-                pipe.send((function.__module__, function.__name__, arguments))
+                pipe.send((function.__module__, function.__name__, arguments, warnings.filters))
             waiting, deadline = set(self.pipes), time.monotonic() + SECONDS
             while waiting:
                 ready = wait(waiting, deadline - time.monotonic())

@@ -33,11 +33,13 @@ def test_the_recommender_learns_as_under_torchs_two_optimizers():
     assert (first, last) == pytest.approx(expected, rel=0.02)
 
 
+@pytest.mark.slow
 def test_the_sparse_benchmark_prints_its_tables():
     report = run("-m", "bench.sparse", "--rows", "1000", "--lookups=64", "--seconds=0")
     assert len(re.findall(r"^\|.*x\*\*", report, re.MULTILINE)) == 4
 
 
+@pytest.mark.slow
 def test_the_spike_plot(tmp_path):
     pytest.importorskip("matplotlib")
     report = run("examples/spike.py", "--steps=4", f"--out={tmp_path / 'spike.png'}")
@@ -45,6 +47,7 @@ def test_the_spike_plot(tmp_path):
     assert (tmp_path / "spike.png").read_bytes().startswith(b"\x89PNG")
 
 
+@pytest.mark.slow
 def test_the_benchmark_command_prints_and_draws(tmp_path):
     pytest.importorskip("pytest_benchmark")
     files = (f"--json={tmp_path / 'run.json'}", f"--figure={tmp_path / 'run.png'}")
@@ -53,6 +56,7 @@ def test_the_benchmark_command_prints_and_draws(tmp_path):
     assert (tmp_path / "run.png").read_bytes().startswith(b"\x89PNG")
 
 
+@pytest.mark.slow
 def test_the_step_benchmark_prints_its_tables():
     tables = "adamw", "sgd", "thresholds"
     report = run("-m", "bench.step", *tables, "--workloads", "ppo", "--seconds=0")

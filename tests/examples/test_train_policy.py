@@ -576,6 +576,7 @@ def test_settings_tensorboard_and_evaluation(run, tmp_path, capsys):
     assert (tmp_path / checkpoint.NAME).read_bytes() == kept
 
 
+@pytest.mark.slow
 def test_two_ranks_train_one_agent(run, tmp_path):
     script = Path(__file__).with_name("two_ranks.py")
     launch = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2"]

@@ -1,6 +1,7 @@
 """The same small run in either trainer. Each batch is the gradient that it gives."""
 
 import logging
+import warnings
 from functools import partial
 from math import nan
 
@@ -243,7 +244,9 @@ class Lightning(Run):
 
     def train(self, resume=None):
         path = resume and self.folder / f"step={resume}.ckpt"
-        self.trainer.fit(self.module, self.data, ckpt_path=path)
+        with warnings.catch_warnings():  # A resumed run may leave out the saving, or our callback.
+            warnings.filterwarnings("ignore", "Be aware that when using `ckpt_path`, callbacks")
+            self.trainer.fit(self.module, self.data, ckpt_path=path)
         return flat(self.net)
 
     @property

@@ -54,6 +54,7 @@ def test_the_figures_reach_callback_metrics_and_have_lightnings_step(run):
 
 @pytest.mark.parametrize("fused", [False, True])
 @pytest.mark.parametrize("scaled", [False, True])
+@pytest.mark.filterwarnings("ignore:`training_step` returned `None`")
 def test_a_training_step_may_give_none(run, scaled, fused):
     """Lightning then steps on what has accumulated, but not under a scaler."""
 
@@ -255,6 +256,7 @@ def test_the_pytorch_lightning_package_has_it_too(tmp_path):
 
 
 @pytest.mark.parametrize("scaled", [False, True])
+@pytest.mark.filterwarnings("ignore:`training_step` returned `None`")
 def test_a_batch_that_the_module_drops_leaves_no_nan_in_the_statistics(run, scaled):
     class Choosy(Module):
         def training_step(self, batch):

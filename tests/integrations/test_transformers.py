@@ -162,6 +162,7 @@ def test_outside_a_trainer_it_is_refused():
 
 
 @pytest.mark.parametrize("hook", ["on_step_begin", "on_step_end", "on_pre_optimizer_step"])
+@pytest.mark.filterwarnings("ignore:Detected call of `lr_scheduler")  # It has the old optimizer.
 def test_an_optimizer_that_is_replaced_in_mid_run_is_followed_or_stops_the_run(run, hook):
     def replace(self, args, state, *_, **__):
         run.trainer.optimizer = SGD(run.net.parameters())

@@ -12,6 +12,8 @@ import fastclip
 from tests import commands
 from tests.integrations.runs import RUNS
 
+pytestmark = pytest.mark.slow
+
 RANK_WEIGHTS = {"DDP": [[-1.2, 0, 0, -1.6]] * 2, "FSDP1, replicated": [[-1.2, 0, 0, -1.6]] * 2}
 SHARDS = [[-1.2, 0], [0, -1.6]]
 CASES = [

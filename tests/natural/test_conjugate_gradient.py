@@ -13,8 +13,6 @@ from torch.nn.utils import parameters_to_vector, vector_to_parameters
 from fastclip import natural
 from tests.natural import dense
 
-pytestmark = pytest.mark.filterwarnings("error")
-
 
 def kl(model, inputs):
     logits = model(inputs)

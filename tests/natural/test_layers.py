@@ -13,8 +13,6 @@ from fastclip.natural import _averaged, _blocks
 from fastclip.per_sample import cat, jacobian
 from tests.natural import dense
 
-pytestmark = pytest.mark.filterwarnings("error")
-
 # name -> the layer, and the shape of a sample
 LAYERS = {
     "many tokens": (lambda: nn.Linear(3, 4), (20, 3)),

@@ -100,7 +100,6 @@ def test_what_a_closure_computes_is_what_is_clipped(name):
     assert_close(run(ours(name, max_norm=1.0), lambda *_: None), expected)
 
 
-@pytest.mark.filterwarnings("error")
 @pytest.mark.parametrize("as_lr", [float, torch.tensor])
 @pytest.mark.parametrize("name", NAMES)
 def test_a_scheduler_of_the_rate_and_the_momentum(name, as_lr):

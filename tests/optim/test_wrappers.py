@@ -9,8 +9,6 @@ from torch import optim
 import fastclip
 from tests.optim.setups import THREE_FOUR, Pair, assert_at, step_as_on_a_gpu
 
-pytestmark = pytest.mark.filterwarnings("ignore::UserWarning", "ignore::FutureWarning")
-
 
 def needs(name):
     return pytest.importorskip(name, reason="needs the `clients` dependency group")

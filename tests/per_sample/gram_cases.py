@@ -14,7 +14,6 @@ from tests.per_sample.oracle import dense_step, exact_dense, relative_error
 from tests.per_sample.zoo import CASES, gaussian_policy, mlp
 
 SINGLE, DOUBLE = torch.float32, torch.float64
-pytestmark = pytest.mark.filterwarnings("error:fastclip's Gram kernel")
 
 
 @pytest.mark.parametrize(

@@ -10,7 +10,7 @@ from fastclip.rat import solve
 from tests.per_sample.oracle import dense_step, relative_error
 from tests.per_sample.zoo import bag, every_way
 
-pytestmark = pytest.mark.filterwarnings("error::UserWarning", "ignore:jacobian fell back")
+pytestmark = pytest.mark.filterwarnings("ignore:jacobian fell back")
 
 
 def wave_function(dtype):

@@ -19,7 +19,7 @@ from fastclip.per_sample._taps import uses
 from tests.per_sample.oracle import assert_methods_match, forms, held, loop_jacobian, relative_error
 from tests.per_sample.zoo import CASES, bag, every_way, mlp
 
-pytestmark = pytest.mark.filterwarnings("error::UserWarning", "ignore:jacobian fell.*item")
+pytestmark = pytest.mark.filterwarnings("ignore:jacobian fell.*item")
 
 
 def test_several_outputs_take_one_forward_pass():

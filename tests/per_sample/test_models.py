@@ -14,8 +14,6 @@ from tests.per_sample.oracle import assert_methods_match, forms, loop_jacobian, 
 from tests.per_sample.zoo import CASES, bag, unvmappable
 
 pytestmark = pytest.mark.filterwarnings(
-    "error::UserWarning",
-    "ignore:.*torch.jit.script",
     "ignore:LSTM with projections",
     "ignore:There is a performance drop",
     "ignore:Using a non-full backward hook",

@@ -1,8 +1,4 @@
-"""torch's own samples of its differentiable operators, against one backward pass a sample.
-
-``pytest -m slow`` takes every operator. The quick tests take a seeded part, and those that vmap is
-known to get wrong.
-"""
+"""torch's own samples of its differentiable operators, against one backward pass a sample."""
 
 import random
 
@@ -146,10 +142,12 @@ def sweep(operators, samples_each):
     assert compared > 3 * len(operators)
 
 
+@pytest.mark.slow
 def test_operators_that_vmap_gets_wrong(operators):
     sweep([op for op in operators if any(word in op.name for word in KNOWN)], 4)
 
 
+@pytest.mark.slow
 def test_some_operators(operators):
     sweep(random.Random(0).sample(operators, 60), 2)
 

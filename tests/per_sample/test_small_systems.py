@@ -11,7 +11,7 @@ from fastclip.rat._sample_space import SampleSpace
 from tests.per_sample import test_solve as large
 from tests.per_sample.oracle import relative_error
 
-pytestmark = [pytest.mark.usefixtures("place"), pytest.mark.filterwarnings("error")]
+pytestmark = pytest.mark.usefixtures("place")
 on_a_device = pytest.mark.parametrize("place", ["device"], indirect=True)
 both_spaces = pytest.mark.parametrize("size", [2, 400], ids=["parameter space", "sample space"])
 

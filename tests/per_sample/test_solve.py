@@ -15,7 +15,7 @@ from fastclip.rat import _parameter_space, solve
 from tests.per_sample.oracle import dense_step, exact_dense, relative_error
 from tests.per_sample.zoo import CASES, gaussian_policy, mlp
 
-pytestmark = [pytest.mark.usefixtures("linear_algebra"), pytest.mark.filterwarnings("error")]
+pytestmark = pytest.mark.usefixtures("linear_algebra")
 
 
 def problem(samples=150, copies=1, masked=False, **policy):

@@ -14,7 +14,6 @@ from fastclip.rat import _late, solve
 from tests.per_sample.oracle import dense_step, forms, loop_jacobian, relative_error
 from tests.per_sample.zoo import CASES, bag, mlp
 
-pytestmark = pytest.mark.filterwarnings("error:jacobian fell back")
 MODELS = [
     "trunk_called_twice", "convolutions", "embeddings", "tied_table_few_tokens", "norm_layers",
     "convolutions_at_few_positions", "stacked_gru", "laplacian_by_autograd",

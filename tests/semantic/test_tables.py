@@ -14,8 +14,6 @@ from tests.oracle import REALS, assert_norm, assert_same, norm64, scaler_at, wid
 from tests.semantic.test_optimizers import NAMES, random_options
 from tests.semantic.test_sparse import coo, table_for
 
-pytestmark = pytest.mark.filterwarnings("error:fastclip uses torch")
-
 STORAGES = [
     (torch.float32, {}),
     (torch.bfloat16, {}),

@@ -49,6 +49,11 @@ BUILT_IN = {"torch": reference} | {
     for isa in cpu.ISAS
     for threads in (1, 2)
 }
+# The quick tests take what a user of this machine gets, and the slow ones take the others.
+DEFAULT = [
+    pytest.param(name, marks=() if name in ("torch", f"{cpu.active_isa()}-2") else pytest.mark.slow)
+    for name in BUILT_IN
+]
 
 
 def activate(name):

@@ -14,7 +14,7 @@ if pytest.importorskip("triton").knobs.runtime.interpret:
 from tests.triton_backend.recording_driver import recording
 from tests.triton_backend.test_compiled import check, count, steps_of
 
-pytestmark = pytest.mark.filterwarnings("error")
+pytestmark = pytest.mark.slow
 
 
 @pytest.mark.parametrize(("arch", "dtype"), [("sm_90", torch.float32), ("gfx942", torch.bfloat16)])
