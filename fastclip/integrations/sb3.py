@@ -39,6 +39,8 @@ class RAT(OnPolicyAlgorithm):  # type: ignore[misc]
             the policy narrows about twice as fast as PPO's.
         min_entropy: while the entropy of discrete actions is below this, in nats, ``ent_coef`` is
             raised by 0.1. Natural gradients would otherwise soon end all exploration.
+        bound_coef: the weight of a penalty on a mean action outside the action space. Actions are
+            clipped there, so the returns alone would never bring it back.
         vf_learning_rate: the critic's rate. Its last layer's is multiplied by the spread of the
             returns, so that rewards of any size are learnt as quickly.
         vf_batch_size: the samples in one of the critic's steps.
@@ -75,6 +77,7 @@ class RAT(OnPolicyAlgorithm):  # type: ignore[misc]
         decay: float = 0.9,
         log_std_rate: float = 0.2,
         min_entropy: float = 0.3,
+        bound_coef: float = 0.3,
         normalize_advantage: bool = True,
         ent_coef: float = 0.0,
         vf_learning_rate: float = 1e-3,
@@ -124,7 +127,8 @@ class RAT(OnPolicyAlgorithm):  # type: ignore[misc]
         self.batch_size, self.n_epochs, self.log_std_rate = batch_size, n_epochs, log_std_rate
         self.max_kl, self.damping, self.memory, self.decay = max_kl, damping, memory, decay
         self.normalize_advantage, self.vf_learning_rate = normalize_advantage, vf_learning_rate
-        self.vf_batch_size, self.vf_epochs, self.min_entropy = vf_batch_size, vf_epochs, min_entropy
+        self.vf_batch_size, self.vf_epochs = vf_batch_size, vf_epochs
+        self.min_entropy, self.bound_coef = min_entropy, bound_coef
         if _init_setup_model:
             self._setup_model()
 
@@ -139,8 +143,9 @@ class RAT(OnPolicyAlgorithm):  # type: ignore[misc]
         for name in ("log_std_rate", "vf_learning_rate", "max_grad_norm"):
             if not (value := getattr(self, name)) > 0:
                 raise ValueError(f"`{name}` must be positive, not {value!r}")
-        if not self.min_entropy >= 0:
-            raise ValueError(f"`min_entropy` must be at least 0, not {self.min_entropy!r}")
+        for name in ("min_entropy", "bound_coef"):
+            if not (value := getattr(self, name)) >= 0:
+                raise ValueError(f"`{name}` must be at least 0, not {value!r}")
 
     def _setup_model(self) -> None:
         self._check_settings()
@@ -251,11 +256,13 @@ class RAT(OnPolicyAlgorithm):  # type: ignore[misc]
         log_ratio = jac.output - batch.old_log_prob
         ratio = log_ratio.exp()
         entropy = -(ratio * jac.output).mean()
-        ent_coef = self.ent_coef
+        # These are rewards, so that their gradients are preconditioned with the rest.
+        surprise = jac.output.mean() - jac.output
+        bonus = self.ent_coef * surprise
         if not isinstance(self.action_space, spaces.Box):
-            ent_coef += _RAISED_ENT_COEF * (entropy < self.min_entropy)
-        # The bonus is a reward of -log_prob, so that its gradient is preconditioned with the rest.
-        bonus = ent_coef * (jac.output.mean() - jac.output)
+            bonus += _RAISED_ENT_COEF * (entropy < self.min_entropy) * surprise
+        elif self.bound_coef and not self.policy.squash_output:
+            bonus -= self.bound_coef * self._outwards(batch.observations, actions)
         optimizer.zero_grad()
         optimizer.backward(jac, advantages + bonus, ratio=ratio.clamp(*_RATIO_BOUNDS))
         optimizer.step()
@@ -264,6 +271,14 @@ class RAT(OnPolicyAlgorithm):  # type: ignore[misc]
             "entropy_loss": -entropy,
             "approx_kl": (ratio - 1 - log_ratio).mean(),
         }
+
+    @torch.no_grad()
+    def _outwards(self, observations: _Observations, actions: Tensor) -> Tensor:
+        """Each action's noise, times how far its mean is out of bounds, both in deviations."""
+        normal, space = self.policy.get_distribution(observations).distribution, self.action_space
+        low, high = (actions.new_tensor(bound).flatten() for bound in (space.low, space.high))
+        excess = normal.mean - normal.mean.clamp(low, high)
+        return (excess * (actions - normal.mean) / normal.variance).sum(1)
 
     def _update_critic(self, batch: Any, spread: float) -> Tensor:
         optimizer = self.policy.optimizer

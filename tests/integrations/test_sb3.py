@@ -97,6 +97,14 @@ def test_only_discrete_actions_below_their_least_entropy_get_a_bonus(actions, bo
     assert not torch.allclose(weights(), weights(ent_coef=0.1))
 
 
+def test_a_mean_that_is_out_of_bounds_comes_back():
+    model = small(Noise(), n_steps=256, batch_size=64, n_epochs=4, max_kl=None)
+    bias = model.policy.action_net.bias.data
+    bias.copy_(torch.tensor([5.0, -5.0]))
+    means = model.learn(512).policy.get_distribution(torch.zeros(1, 3)).mode()
+    assert means.abs().max() < 3.5
+
+
 @pytest.mark.parametrize(
     ("policy", "env", "shared"),
     [
@@ -204,7 +212,7 @@ class OwnLikelihood(ActorCriticPolicy):
         *(({name: 0}, name) for name in ("n_steps", "n_epochs", "vf_epochs", "vf_batch_size")),
         *(({name: 1}, name) for name in ("n_steps", "batch_size")),
         *(({name: 0}, name) for name in ("max_kl", "damping", "vf_learning_rate", "max_grad_norm")),
-        *(({name: -1}, name) for name in ("log_std_rate", "min_entropy")),
+        *(({name: -1}, name) for name in ("log_std_rate", "min_entropy", "bound_coef")),
         ({"memory": "none"}, "memory"),
         *(({name: 0.2}, name) for name in ("clip_range", "target_kl", "vf_coef")),
     ],
