@@ -62,11 +62,13 @@ def _microseconds(device: str) -> list[float]:
 
 def _remedy() -> str:
     """How a user whose NVIDIA GPU works with torch gets the `cuda` back end."""
-    if cuda.driver_problem():
+    # What NVIDIA's packages build, with CUDA 13, runs on neither an older driver nor a Volta GPU.
+    is_volta = torch.cuda.get_device_capability() < (7, 5)
+    if is_volta or cuda.driver_cuda() < (13, 0):
+        start = "install" if is_volta else "update the NVIDIA driver to 580 or later, or install"
         return (
-            "To get the faster cuda back end, update the NVIDIA driver. Or install a CUDA toolkit "
-            "that this driver supports, and run this in a clone of fastclip:\n"
-            "  CUDA_HOME=/path/to/that/toolkit FASTCLIP_CUDA=1 pip install ."
+            f"To get the faster cuda back end, {start} a CUDA 12 toolkit. Then run this in a clone "
+            "of fastclip:\n  CUDA_HOME=/usr/local/cuda-12 pip install ."
         )
     return (
         "To get the faster cuda back end, run this in a clone of fastclip. It needs no CUDA "

@@ -32,7 +32,7 @@ def has_gpu() -> bool:
 
 
 @cache
-def _driver_cuda() -> tuple[int, int]:
+def driver_cuda() -> tuple[int, int]:
     """The newest CUDA that the driver supports. torch has loaded the driver already."""
     version = ctypes.c_int()
     ctypes.CDLL(_DRIVER).cuDriverGetVersion(ctypes.byref(version))
@@ -43,7 +43,7 @@ def driver_problem() -> str | None:
     """How the driver is too old for the kernels, if they were built and torch has an NVIDIA GPU."""
     if C.cuda.problem or not has_gpu():
         return None
-    needed, (major, minor) = int(C.cuda.toolkit.split(".")[0]), _driver_cuda()
+    needed, (major, minor) = int(C.cuda.toolkit.split(".")[0]), driver_cuda()
     if major >= needed:
         return None
     driver = _FIRST_DRIVERS.get(needed, "a newer one")

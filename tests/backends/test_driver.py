@@ -40,14 +40,15 @@ def machine(monkeypatch, library):
     monkeypatch.setattr(_diagnose, "_check", lambda device: None)
     monkeypatch.setattr(_diagnose, "_microseconds", lambda device: [1.0, 1.0])
 
-    def machine(*, toolkit, driver):
+    def machine(*, toolkit, driver, capability=(8, 0)):
+        monkeypatch.setattr(torch.cuda, "get_device_capability", lambda: capability)
         monkeypatch.setattr(C.cuda, "toolkit", toolkit)
         monkeypatch.setattr(C.cuda, "problem", "" if toolkit else "built without nvcc")
         monkeypatch.setenv("DRIVER_CUDA", str(driver))
 
-    cuda._driver_cuda.cache_clear()
+    cuda.driver_cuda.cache_clear()
     yield machine
-    cuda._driver_cuda.cache_clear()
+    cuda.driver_cuda.cache_clear()
 
 
 def choose(dtype=torch.float32):
@@ -75,11 +76,16 @@ def test_a_driver_needs_only_the_major_version(machine, capsys, toolkit, driver)
 
 
 @pytest.mark.parametrize(
-    ("toolkit", "remedy"),
-    [("", "\n  FASTCLIP_CUDA=1 pip install .\n"), ("13.2", "update the NVIDIA driver")],
+    ("toolkit", "driver", "capability", "remedy"),
+    [
+        ("", 13000, (7, 5), "\n  FASTCLIP_CUDA=1 pip install .\n"),
+        ("", 12080, (8, 0), "update the NVIDIA driver"),
+        ("13.2", 12080, (8, 0), "update the NVIDIA driver"),
+        ("", 13000, (7, 0), "back end, install a CUDA 12 toolkit"),
+    ],
 )
-def test_the_command_says_what_to_run(machine, capsys, toolkit, remedy):
-    machine(toolkit=toolkit, driver=12080)
+def test_the_command_says_what_to_run(machine, capsys, toolkit, driver, capability, remedy):
+    machine(toolkit=toolkit, driver=driver, capability=capability)
     assert _diagnose.diagnose() == 0
     assert remedy in capsys.readouterr().out
 

@@ -306,7 +306,6 @@ def test_a_step_of_every_alignment_with_empty_tensors_and_many_counts(device, ma
     assert untouched()
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(("code", "rule"), [(21, 1), (53, 2)], ids=["master", "coded"])
 def test_the_self_check_passes(device, code, rule):
     where = torch.empty(0, device=device).device
