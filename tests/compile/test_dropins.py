@@ -209,6 +209,7 @@ def test_a_clipper_under_dynamic_shapes():
     torch.testing.assert_close(grad, torch.tensor([0.6, 0.8]))
 
 
+@pytest.mark.slow
 def test_two_compilations_serve_every_clip_value():
     grad = torch.empty(8)
     parameters = parameters_for([grad])

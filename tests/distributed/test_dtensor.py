@@ -309,6 +309,7 @@ def test_what_has_no_global_answer_refuses(ranks):
     assert parameter.grad.full_tensor().tolist() == [3, 4]
 
 
+@pytest.mark.slow
 def test_compiles_to_one_graph(ranks):
     def grads():
         return [from_shards(ranks.pair, [3], [0]), torch.tensor([4.0])]

@@ -63,6 +63,7 @@ def test_the_step_benchmark_prints_its_tables():
     assert len(re.findall(r"^\|.*x\*\*", report, re.MULTILINE)) == len(tables)
 
 
+@pytest.mark.slow
 def test_the_loop_benchmark_prints_and_draws(tmp_path):
     pytest.importorskip("matplotlib")
     report = run("-m", "bench.loop", "--jobs=ppo", "--seconds=0", f"--figure={tmp_path}/loop.png")

@@ -429,6 +429,7 @@ def test_learning_rate_schedules():
 @pytest.mark.parametrize(
     ("algo", "shared"), [*((algo, False) for algo in METHODS), ("rat", True), ("ppo", True)]
 )
+@pytest.mark.slow
 def test_every_method_learns_cartpole(algo, shared):
     sizes = {"hidden": 32, "envs": 8, "horizon": 64, "epochs": 2, "minibatches": 4}
     trainer = Trainer(Settings(env="CartPole-v1", algo=algo, shared=shared, ppo_lr=3e-3, **sizes))
@@ -501,15 +502,15 @@ def test_a_checkpoint_of_format_3_goes_on_as_it_did_then(run, tmp_path, name):
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
 def test_an_interrupt_finishes_the_rollout_saves_and_plots(tmp_path, monkeypatch, number):
-    options, update = [*SMALL, "--env=CartPole-v1", "--steps=216"], Trainer.update_critic
+    options, update = [*SMALL, "--env=CartPole-v1", "--steps=216"], Trainer.fit_critic
     signals = [number]
 
-    def interrupted(self, batch):
-        if signals:
+    def interrupted(*arguments):
+        while signals:
             signal.raise_signal(signals.pop())
-        return update(self, batch)
+        return update(*arguments)
 
-    monkeypatch.setattr(Trainer, "update_critic", interrupted)
+    monkeypatch.setattr(Trainer, "fit_critic", interrupted)
     with pytest.raises(SystemExit, match="saved at step 72"):
         train_policy.main([*options, f"--out={tmp_path / 'parts'}"])
     assert (tmp_path / "parts/progress.png").exists()
@@ -580,6 +581,7 @@ def test_settings_tensorboard_and_evaluation(run, tmp_path, capsys):
 def test_two_ranks_train_one_agent(run, tmp_path):
     script = Path(__file__).with_name("two_ranks.py")
     launch = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2"]
+    launch.append(f"--log-dir={tmp_path / 'logs'}")
     paths = os.pathsep.join([str(Path(train_policy.__file__).parent), *sys.path])
     result = subprocess.run(
         [*launch, "--local-addr=127.0.0.1", script, tmp_path, *SMALL, "--env=Pendulum-v1"],
