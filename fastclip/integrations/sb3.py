@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable
 from functools import partial
 from itertools import islice
+from numbers import Real
 from typing import Any, ClassVar, Literal
 
 import torch
@@ -141,11 +142,11 @@ class RAT(OnPolicyAlgorithm):  # type: ignore[misc]
         if self.n_steps * self.n_envs < fewest:
             raise ValueError("`n_steps` must give a rollout two samples, to normalise advantages")
         for name in ("log_std_rate", "vf_learning_rate", "max_grad_norm"):
-            if not (value := getattr(self, name)) > 0:
-                raise ValueError(f"`{name}` must be positive, not {value!r}")
+            if not (isinstance(value := getattr(self, name), Real) and value > 0):
+                raise ValueError(f"`{name}` must be a positive number, not {value!r}")
         for name in ("min_entropy", "bound_coef"):
-            if not (value := getattr(self, name)) >= 0:
-                raise ValueError(f"`{name}` must be at least 0, not {value!r}")
+            if not (isinstance(value := getattr(self, name), Real) and value >= 0):
+                raise ValueError(f"`{name}` must be a number of at least 0, not {value!r}")
 
     def _setup_model(self) -> None:
         self._check_settings()
@@ -158,7 +159,10 @@ class RAT(OnPolicyAlgorithm):  # type: ignore[misc]
         actor, critic = self._actor_and_critic()
         groups = _apart(actor, [policy.log_std] if hasattr(policy, "log_std") else [])
         self.actor_optimizer = fastclip.optim.RAT(
-            [group for group in groups if group["params"]], self.lr_schedule(1), **self._settings()
+            [group for group in groups if group["params"]],
+            self.lr_schedule(1),
+            max_norm=torch.inf,  # It then skips a step that is not finite, even with no `max_kl`.
+            **self._settings(),
         )
         groups = _apart(critic, policy.value_net.parameters())
         policy.optimizer = policy.optimizer_class(

@@ -184,8 +184,9 @@ def test_the_critic_keeps_pace_with_large_rewards():
     assert float(moved(1000.0) / moved(1.0)) == pytest.approx(1000, rel=0.01)
 
 
-def test_a_rollout_that_is_not_finite_changes_no_weight():
-    model = small(Noise(scale=math.nan))
+@pytest.mark.parametrize("max_kl", [1e-4, None])
+def test_a_rollout_that_is_not_finite_changes_no_weight(max_kl):
+    model = small(Noise(scale=math.nan), max_kl=max_kl)
     before = flat(model.policy.parameters())
     assert torch.equal(flat(model.learn(16).policy.parameters()), before)
     assert model.logger.name_to_value["train/skipped_steps"] == 1
@@ -213,6 +214,7 @@ class OwnLikelihood(ActorCriticPolicy):
         *(({name: 1}, name) for name in ("n_steps", "batch_size")),
         *(({name: 0}, name) for name in ("max_kl", "damping", "vf_learning_rate", "max_grad_norm")),
         *(({name: -1}, name) for name in ("log_std_rate", "min_entropy", "bound_coef")),
+        *(({name: None}, name) for name in ("max_grad_norm", "min_entropy")),
         ({"memory": "none"}, "memory"),
         *(({name: 0.2}, name) for name in ("clip_range", "target_kl", "vf_coef")),
     ],
