@@ -113,15 +113,23 @@ def sums_kernel(
     columns = program % strips * COLUMNS + tl.arange(0, COLUMNS)[None, :]
     at = tl.load(starts + runs, runs < capacity, 0)
     end = tl.load(starts + runs + 1, runs < capacity, 0)
-    own = tiles + (at + tile - 1) // tile * width
+    # A run has some rows, then from the turn `head` its whole tiles, and from `tail` more rows.
+    first_tile = (at + tile - 1) // tile
+    head = tl.minimum(first_tile * tile, end) - at
+    tail = head + (end - at - head) // tile
+    skipped = (tail - head) * (tile - 1)
+    turns = end - at - skipped
     sums = tl.zeros((LINES, COLUMNS), tl.float64)
-    while tl.max(end - at) > 0:
+    # Triton 3.6 would pass an address that the loop carried through shared memory at every turn.
+    turn, most = tl.full((), 0, tl.int64), tl.max(turns)
+    while turn < most:
         for _ in tl.static_range(4):  # No address depends on a row, so these loads overlap.
-            whole = (at & (tile - 1) == 0) & (at + tile <= end)
+            whole = (head <= turn) & (turn < tail)
+            own = tiles + (first_tile + turn - head) * width
             sums += tl.load(own + columns, whole & (columns < width), 0.0)
-            sums += rows_at(values, positions + at, (at < end) & ~whole, width, columns, DTYPE)
-            own += tl.where(whole, width, 0)
-            at += tl.where(whole, tile, 1)
+            row = positions + at + turn + tl.where(turn < tail, 0, skipped)
+            sums += rows_at(values, row, (turn < turns) & ~whole, width, columns, DTYPE)
+            turn += 1
     inside = (runs < capacity) & (columns < width)
     tl.store(out + runs * width + columns, narrow(sums, DTYPE), inside)
 

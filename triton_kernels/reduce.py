@@ -56,7 +56,9 @@ def fold(x: tl.tensor, order: tl.tensor) -> tl.tensor:
     size = bits.to(x.dtype, bitcast=True)
     largest = tl.max(tl.max(bits, 2), 0).to(x.dtype, bitcast=True)
     if x.dtype == tl.float64:
-        total = tl.sum(tl.sum(size * tl.where(order == L2, size, 1.0), 2), 0)
+        # Choosing for each element would spill registers under Triton 3.6.
+        squares, sizes = tl.sum(tl.sum(size * size, 2), 0), tl.sum(tl.sum(size, 2), 0)
+        total = tl.where(order == L2, squares, sizes)
     else:
         # Most GPUs are too slow at float64 to use it for every element. A thread whose squares
         # might leave float32's range shifts them back by a power of two, which is exact.
