@@ -164,7 +164,6 @@ def report(directory: Path, images: Path) -> None:
             CHEETAH: {"Own Adam": "shared-adam", "Joint": "shared-joint", "Apart": "example-rat"},
             ANT: {"Shared RAT": "long-ant", "--published": "published-ant"},
         },
-        "methods": {CHEETAH: {text: f"published-{m}" for m, (text, _) in METHODS_SHOWN.items()}},
     }
     for name, tasks in figures.items():
         found = {
@@ -178,7 +177,7 @@ def report(directory: Path, images: Path) -> None:
 
 def plot(tasks: dict[str, dict[str, list[Curve]]]) -> Figure:
     """A row for each task, by steps and by time: the seeds' mean, from the worst to the best."""
-    figure = Figure(figsize=(9, 0.6 + 2.3 * len(tasks)), layout="constrained")
+    figure = Figure(figsize=(9, 0.6 + 1.8 * len(tasks)), layout="constrained")
     rows = figure.subplots(len(tasks), 2, sharey="row", squeeze=False)
     units = [("step", 1e3, "thousands of steps"), ("cpu_s", 60, "minutes of one core")]
     for row, (task, lines) in zip(rows, tasks.items(), strict=True):

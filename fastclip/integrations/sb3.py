@@ -142,10 +142,10 @@ class RAT(OnPolicyAlgorithm):  # type: ignore[misc]
         if self.n_steps * self.n_envs < fewest:
             raise ValueError("`n_steps` must give a rollout two samples, to normalise advantages")
         for name in ("log_std_rate", "vf_learning_rate", "max_grad_norm"):
-            if not (isinstance(value := getattr(self, name), Real) and value > 0):
+            if not (isinstance(value := getattr(self, name), Real) and float(value) > 0):
                 raise ValueError(f"`{name}` must be a positive number, not {value!r}")
         for name in ("min_entropy", "bound_coef"):
-            if not (isinstance(value := getattr(self, name), Real) and value >= 0):
+            if not (isinstance(value := getattr(self, name), Real) and float(value) >= 0):
                 raise ValueError(f"`{name}` must be a number of at least 0, not {value!r}")
 
     def _setup_model(self) -> None:
