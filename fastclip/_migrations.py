@@ -14,6 +14,7 @@ from typing import Any, TypeVar, cast
 import torch
 
 FORMAT_VERSION = 1
+PREDATES_MAX_KL = "predates_max_kl"  # The mark of `rat_groups`.
 _Init = TypeVar("_Init", bound=Callable[..., None])
 
 
@@ -188,7 +189,7 @@ def rat_groups(
     """
     old = {"max_kl": None, "memory": "gradient", "damping": 0.1, "decay": 0.9}
     settings = settings | {key: old[key] for key in old.keys() - given}
-    mark, groups = "predates_max_kl", saved["param_groups"]
+    mark, groups = PREDATES_MAX_KL, saved["param_groups"]
     groups = [each if "max_kl" in each else {**each, **settings, mark: True} for each in groups]
     is_old = groups[0].get(mark) and "max_norm" not in given and max_norm is None
     return groups, 0.5 if is_old else max_norm
@@ -259,6 +260,8 @@ def policy_run(state: dict[str, Any]) -> dict[str, Any]:
             envs["sticky_actions"] = [0] * len(envs["seeds"])
     if version < 6:
         settings |= {"anchor": 0.0, "log_std_rate": 1.0}
+    if version < 7:
+        settings["first_std"] = 1.0
     return state
 
 

@@ -14,12 +14,15 @@ import weakref
 from collections.abc import Callable, Iterator, Sequence
 from itertools import repeat
 from operator import attrgetter
+from types import FrameType
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.amp import GradScaler, grad_scaler
 from torch.utils.weak import WeakIdKeyDictionary
+
+_CHECKPOINT = "torch.distributed.checkpoint.state_dict"
 
 
 def find(path: str, otherwise: str | None = None) -> Any:
@@ -103,14 +106,22 @@ def caller(module: str, name: str) -> Any:
     return None
 
 
+def _checkpoint_frames() -> list[FrameType]:
+    frames = (frame for frame, _ in traceback.walk_stack(sys._getframe(1)))
+    return [frame for frame in frames if frame.f_globals.get("__name__") == _CHECKPOINT]
+
+
+def is_in_distributed_checkpoint() -> bool:
+    """Whether the caller is `get_state_dict` of torch.distributed.checkpoint, or its like."""
+    return bool(_checkpoint_frames())
+
+
 def is_making_state() -> bool:
     """Whether this is the step on zeros by which a distributed checkpoint makes a rank's state."""
-    module = "torch.distributed.checkpoint.state_dict"
-    if module not in sys.modules:
+    if _CHECKPOINT not in sys.modules:
         return False
-    maker = find(f"{module}:_init_optim_state", "every rank needs optimizer state to be saved")
-    codes = (frame.f_code for frame, _ in traceback.walk_stack(sys._getframe(1)))
-    return maker is not None and maker.__code__ in codes
+    maker = find(f"{_CHECKPOINT}:_init_optim_state", "every rank needs optimizer state to be saved")
+    return maker is not None and any(f.f_code is maker.__code__ for f in _checkpoint_frames())
 
 
 def _has_own_step(optimizer: Any) -> bool:

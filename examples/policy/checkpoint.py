@@ -11,7 +11,7 @@ from fastclip._migrations import policy_run
 from policy.errors import writing
 
 NAME = "checkpoint.pt"
-FORMAT_VERSION = 6
+FORMAT_VERSION = 7
 FORMATS = range(1, FORMAT_VERSION + 1)
 
 

@@ -86,13 +86,19 @@ class Actor(nn.Module):
     """A categorical policy, or a Gaussian one."""
 
     def __init__(
-        self, inputs: Inputs, hidden: int, actions: gym.Space[Any], *, state_std: bool = False
+        self,
+        inputs: Inputs,
+        hidden: int,
+        actions: gym.Space[Any],
+        *,
+        std: float = 1.0,
+        state_std: bool = False,
     ) -> None:
         super().__init__()
         outputs = gym.spaces.flatdim(actions)
         self.trunk, self.head = trunk(inputs, hidden), nn.Linear(hidden, outputs)
         discrete = isinstance(actions, gym.spaces.Discrete)
-        self.log_std = None if discrete else nn.Parameter(torch.zeros(outputs))
+        self.log_std = None if discrete else nn.Parameter(torch.full((outputs,), std).log())
         self.std_head = None
         if state_std and not discrete:
             self.std_head = nn.Linear(hidden, outputs, bias=False)

@@ -23,10 +23,10 @@ def switch(text: str) -> Any:
     return option(default=False, text=text)
 
 
-def by_method(name: str, text: str, *choices: str, low: float = 0) -> Any:
+def by_method(name: str, text: str, *choices: str, **bounds: float) -> Any:
     """A setting whose default is in `DEFAULTS`."""
     rat, others = DEFAULTS[name]
-    return option(None, f"{text} (default: {rat} for rat, or else {others})", *choices, low=low)
+    return option(None, f"{text} (default: {rat} for rat, or else {others})", *choices, **bounds)
 
 
 # For RAT, and for the other methods. RAT's trust region does the work of a clip and a schedule.
@@ -38,6 +38,9 @@ DEFAULTS: dict[str, tuple[Any, Any]] = {
     "schedule": ("constant", "kl"),
     "horizon": (64, 256),
     "epochs": (2, 4),
+    "damping": (1.0, 0.1),
+    "gamma": (0.99, 0.999),
+    "first_std": (0.5, 1.0),
 }
 
 
@@ -62,13 +65,14 @@ class Settings:
         *("adam", "joint"),
     )
     anchor: float = option(1.0, "--value-loss adam: weight of the KL that its steps cause")
+    first_std: float = by_method("first_std", "of continuous actions, at the start", low=1e-12)
     state_std: bool = switch("let the log-std depend on the state")
     flatten: bool = switch("give images to the MLP, and not to a CNN")
     actions: str = option("clip", "how continuous actions are kept in bounds", "clip", "tanh")
     max_observation: float = option(10.0, "clamp of the normalised observations")
     envs: int = option(32, "environments stepped together, on each rank", low=1)
     horizon: int = by_method("horizon", "steps of each environment in a rollout", low=1)
-    gamma: float = option(0.999, "discount", high=1)
+    gamma: float = by_method("gamma", "discount", high=1)
     gae_lambda: float = option(0.95, "decay of the advantage estimate", high=1)
     epochs: int = by_method("epochs", "passes over a rollout", low=1)
     minibatches: int = option(8, "updates a pass", low=1)
@@ -82,7 +86,7 @@ class Settings:
     min_ratio: float = option(0.1, "lower clamp of the importance ratio", high=1)
     max_ratio: float = option(10.0, "upper clamp of the importance ratio", low=1)
     entropy: float = option(0.0, "weight of the entropy bonus")
-    damping: float = option(0.1, "added to the Fisher matrix", low=1e-12)
+    damping: float = by_method("damping", "added to the Fisher matrix", low=1e-12)
     max_norm: float = option(0.5, "clip of the actor's gradient")
     clip: str = by_method(
         "clip",
@@ -156,7 +160,7 @@ def published(algo: str) -> dict[str, Any]:
     kronecker = {"lr": 1e-3, "max_lr": 0.05, "damping": 1e-3, "momentum": 0.9, "clip": "gradient"}
     rat = {"lr": 0.05, "max_kl": math.inf, "clip": "step", "schedule": "kl"}
     rat |= {"memory": "gradient", "value_loss": "joint", "log_std_rate": 1.0}
-    rat |= {"horizon": 256, "epochs": 4}
+    rat |= {"horizon": 256, "epochs": 4, "damping": 0.1, "gamma": 0.999, "first_std": 1.0}
     own: dict[str, Any] = {
         "rat": rat,
         "kfac": kronecker,

@@ -53,9 +53,8 @@ class Trainer:
         self.envs = Environments(settings.env, settings.envs, settings.seed, settings)
         space, device, hidden = self.envs.observation_space, settings.device, settings.hidden
         self.moments = moments_for(space).to(device)
-        self.actor = Actor(
-            space.shape, hidden, self.envs.action_space, state_std=settings.state_std
-        )
+        actions, std = self.envs.action_space, settings.first_std
+        self.actor = Actor(space.shape, hidden, actions, std=std, state_std=settings.state_std)
         self.actor, self.critic = self.actor.to(device), Critic(space.shape, hidden).to(device)
         if settings.shared:
             self.critic.trunk = self.actor.trunk

@@ -1,5 +1,6 @@
 """RAT as an algorithm of Stable-Baselines3."""
 
+import math
 from collections import defaultdict
 from collections.abc import Callable, Iterable
 from functools import partial
@@ -7,6 +8,7 @@ from itertools import islice
 from numbers import Real
 from typing import Any, ClassVar, Literal
 
+import numpy as np
 import torch
 from gymnasium import spaces
 from stable_baselines3 import PPO
@@ -20,7 +22,7 @@ __all__ = ["RAT"]
 
 _Observations = Tensor | dict[str, Tensor]
 _RATIO_BOUNDS = 0.1, 10.0
-_RAISED_ENT_COEF = 0.1  # in units of the normalised advantages
+_RAISED_ENT_COEF = 0.2  # in units of the normalised advantages
 
 
 class RAT(OnPolicyAlgorithm):  # type: ignore[misc]
@@ -38,8 +40,9 @@ class RAT(OnPolicyAlgorithm):  # type: ignore[misc]
         damping: likewise. Stable-Baselines3's networks learn better with ten times its default.
         log_std_rate: the rate of a Gaussian policy's ``log_std``, as a share of the actor's. At 1,
             the policy narrows about twice as fast as PPO's.
-        min_entropy: while the entropy of discrete actions is below this, in nats, ``ent_coef`` is
-            raised by 0.1. Natural gradients would otherwise soon end all exploration.
+        min_entropy: while the mean entropy of discrete actions is below this, in nats, ``ent_coef``
+            is raised by 0.2 in the states that are below it. Natural gradients would otherwise
+            soon end all exploration.
         bound_coef: the weight of a penalty on a mean action outside the action space. Actions are
             clipped there, so the returns alone would never bring it back.
         vf_learning_rate: the critic's rate. Its last layer's is multiplied by the spread of the
@@ -48,7 +51,9 @@ class RAT(OnPolicyAlgorithm):  # type: ignore[misc]
         vf_epochs: the critic's passes over a rollout.
         max_grad_norm: the clip of the critic's gradient.
         policy_kwargs: as for ``PPO``, but ``share_features_extractor`` is off unless it is given,
-            since the critic's steps would move the policy outside the trust region.
+            since the critic's steps would move the policy outside the trust region. Without
+            ``log_std_init`` or gSDE, the actions' standard deviation starts at half of their
+            largest bound, and at most at 1.
 
     Raises:
         ValueError: for a setting out of range, or a policy that has no per-sample gradients.
@@ -156,6 +161,11 @@ class RAT(OnPolicyAlgorithm):  # type: ignore[misc]
         self.policy_kwargs, policy = given, self.policy
         policy._get_constructor_parameters = partial(_constructor_parameters, policy)
 
+        is_gaussian = hasattr(policy, "log_std") and not self.use_sde
+        if is_gaussian and "log_std_init" not in given and not policy.log_std.any():
+            bound = float(abs(np.stack([self.action_space.low, self.action_space.high])).max())
+            nn.init.constant_(policy.log_std, math.log(bound / 2) if 0 < bound < 2 else 0.0)
+
         actor, critic = self._actor_and_critic()
         groups = _apart(actor, [policy.log_std] if hasattr(policy, "log_std") else [])
         self.actor_optimizer = fastclip.optim.RAT(
@@ -209,10 +219,17 @@ class RAT(OnPolicyAlgorithm):  # type: ignore[misc]
     def _jacobian(
         self, actor: list[Tensor], observations: _Observations, actions: Tensor
     ) -> "fastclip.per_sample.Jacobian":
-        def log_prob(observation: _Observations, action: Tensor) -> Tensor:
-            return self.policy.get_distribution(observation).log_prob(action)
+        """Its ``aux`` is what `_bonus` needs of each sample's distribution."""
 
-        return fastclip.per_sample.jacobian(log_prob, actor, observations, actions)
+        def log_prob(observation: _Observations, action: Tensor) -> tuple[Tensor, list[Tensor]]:
+            distribution, aux = self.policy.get_distribution(observation), []
+            if not isinstance(self.action_space, spaces.Box):
+                aux = [distribution.entropy()] if self.min_entropy else []
+            elif self.bound_coef and not self.policy.squash_output:
+                aux = [distribution.distribution.mean, distribution.distribution.variance]
+            return distribution.log_prob(action), aux
+
+        return fastclip.per_sample.jacobian(log_prob, actor, observations, actions, has_aux=True)
 
     def train(self) -> None:
         """Updates the actor and then the critic from the rollout buffer."""
@@ -259,30 +276,30 @@ class RAT(OnPolicyAlgorithm):  # type: ignore[misc]
         jac = self._jacobian(actor, batch.observations, actions)
         log_ratio = jac.output - batch.old_log_prob
         ratio = log_ratio.exp()
-        entropy = -(ratio * jac.output).mean()
-        # These are rewards, so that their gradients are preconditioned with the rest.
-        surprise = jac.output.mean() - jac.output
-        bonus = self.ent_coef * surprise
-        if not isinstance(self.action_space, spaces.Box):
-            bonus += _RAISED_ENT_COEF * (entropy < self.min_entropy) * surprise
-        elif self.bound_coef and not self.policy.squash_output:
-            bonus -= self.bound_coef * self._outwards(batch.observations, actions)
         optimizer.zero_grad()
-        optimizer.backward(jac, advantages + bonus, ratio=ratio.clamp(*_RATIO_BOUNDS))
+        optimizer.backward(
+            jac, advantages + self._bonus(jac, actions), ratio=ratio.clamp(*_RATIO_BOUNDS)
+        )
         optimizer.step()
         return {
             "policy_gradient_loss": -(ratio * advantages).mean(),
-            "entropy_loss": -entropy,
+            "entropy_loss": (ratio * jac.output).mean(),
             "approx_kl": (ratio - 1 - log_ratio).mean(),
         }
 
-    @torch.no_grad()
-    def _outwards(self, observations: _Observations, actions: Tensor) -> Tensor:
-        """Each action's noise, times how far its mean is out of bounds, both in deviations."""
-        normal, space = self.policy.get_distribution(observations).distribution, self.action_space
-        low, high = (actions.new_tensor(bound).flatten() for bound in (space.low, space.high))
-        excess = normal.mean - normal.mean.clamp(low, high)
-        return (excess * (actions - normal.mean) / normal.variance).sum(1)
+    def _bonus(self, jac: "fastclip.per_sample.Jacobian", actions: Tensor) -> Tensor:
+        """Rewards and not losses, so that their gradients are preconditioned with the rest."""
+        bonus = self.ent_coef * (jac.output.mean() - jac.output)
+        if not jac.aux:
+            return bonus
+        if isinstance(space := self.action_space, spaces.Box):
+            mean, variance = (each.view_as(actions) for each in jac.aux)
+            low, high = (actions.new_tensor(bound).flatten() for bound in (space.low, space.high))
+            excess = mean - mean.clamp(low, high)
+            return bonus - self.bound_coef * (excess * (actions - mean) / variance).sum(1)
+        entropy = jac.aux[0].flatten()
+        is_low = entropy.maximum(entropy.mean()) < self.min_entropy
+        return bonus - _RAISED_ENT_COEF * is_low * (jac.output + entropy)
 
     def _update_critic(self, batch: Any, spread: float) -> Tensor:
         optimizer = self.policy.optimizer

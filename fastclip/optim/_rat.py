@@ -22,15 +22,7 @@ from fastclip._policy.groups import limits_of, parameters_in
 from fastclip._policy.policy import Limit
 from fastclip.optim._base import OPTIONS, signature_with_options
 from fastclip.optim._optimizers import SGD
-from fastclip.optim._rat_settings import (
-    SETTINGS,
-    Memory,
-    check_settings,
-    checked,
-    is_for_distributed_checkpoint,
-    packed,
-    unpacked,
-)
+from fastclip.optim._rat_settings import SETTINGS, Memory, check_settings, checked, packed, unpacked
 from fastclip.optim._state import APPLIED
 from fastclip.optim._step import unscaler
 from fastclip.optim._trust_region import centred, curvature, shortened
@@ -497,7 +489,7 @@ class RAT(SGD):
     def state_dict(self) -> dict[str, Any]:
         """Also holds ``damping``, ``memory``, ``decay`` and ``max_kl``, in each group."""
         saved = super().state_dict()
-        if is_for_distributed_checkpoint():
+        if _torch.is_in_distributed_checkpoint():
             saved["param_groups"] = [*map(packed, saved["param_groups"])]
         return saved
 

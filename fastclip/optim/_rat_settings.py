@@ -1,19 +1,18 @@
 """RAT's settings: their checks, and their place in a distributed checkpoint."""
 
 import json
-import sys
-import traceback
 from typing import Any, Literal
 
 import torch
 
 from fastclip._arguments import as_number
+from fastclip._migrations import PREDATES_MAX_KL
 from fastclip._policy.groups import Groups
 
 Memory = Literal["gradient", "kaczmarz"] | None
 SETTINGS = ("damping", "memory", "decay", "max_kl")
 """Every group holds the same values of these, so that they are saved as torch's are."""
-_PACKED = (*SETTINGS, "predates_max_kl")  # The last is the mark of `_migrations.rat_groups`.
+_PACKED = (*SETTINGS, PREDATES_MAX_KL)
 _CARRIER = "dampening"
 """A key that every RAT's groups have, as SGD's do, and that means nothing with no momentum."""
 
@@ -35,13 +34,6 @@ def check_settings(groups: Groups) -> None:
     for group in groups[1:]:
         if differing := [key for key in SETTINGS if group[key] != first[key]]:
             raise ValueError(f"`{differing[0]}` is for all groups together, but theirs differ")
-
-
-def is_for_distributed_checkpoint() -> bool:
-    """Whether the caller is `get_state_dict` of torch.distributed.checkpoint, or its like."""
-    frames = traceback.walk_stack(sys._getframe())
-    modules = (frame.f_globals.get("__name__") for frame, _ in frames)
-    return "torch.distributed.checkpoint.state_dict" in modules
 
 
 def packed(group: dict[str, Any]) -> dict[str, Any]:

@@ -230,6 +230,7 @@ def test_flags_for_the_shared_rate_and_the_authors_settings(tmp_path):
     assert (rat.actions, rat.max_observation, rat.episodes, rat.is_joint) == ("tanh", 5, 100, True)
     assert (rat.lr, rat.max_kl, rat.memory, rat.schedule) == (0.05, math.inf, "gradient", "kl")
     assert (rat.clip, rat.max_norm, rat.damping, rat.entropy) == ("step", 0.5, 0.1, 0)
+    assert (rat.gamma, rat.first_std) == (0.999, 1)
     kfac = settings("--published", "--algo=kfac", "--lr=0.2")
     assert (kfac.lr, kfac.damping, kfac.momentum) == (0.2, 1e-3, 0.9)
     assert (kfac.clip, kfac.max_lr) == ("gradient", 0.05)
@@ -244,10 +245,10 @@ def test_flags_for_the_shared_rate_and_the_authors_settings(tmp_path):
     )
 
 
-def test_the_defaults_are_the_optimizers():
+def test_the_defaults_are_the_optimizers_but_for_the_damping():
     actor = Actor(1, 2, Lamp.action_space)
     ours = METHODS["rat"](actor, Settings()).optimizer.defaults
-    assert ours | {"max_norm": None} == fastclip.optim.RAT(actor.parameters()).defaults
+    assert ours | {"max_norm": None} == fastclip.optim.RAT(actor.parameters(), damping=1).defaults
     assert (ours["max_norm"], Settings().schedule) == (math.inf, "constant")
 
 
@@ -352,7 +353,7 @@ def test_pixels_are_scaled_and_learnt_from(options):
 def test_the_log_std_can_learn_to_depend_on_the_state():
     trainer = Trainer(Settings("Pendulum-v1", hidden=8, envs=2, horizon=16, state_std=True))
     states = torch.randn(5, 3)
-    assert trainer.actor(states).stddev.unique().tolist() == [1]
+    assert trainer.actor(states).stddev.unique().tolist() == [0.5]
     trainer.iterate()
     assert len(trainer.actor(states).stddev.unique()) == 5
 

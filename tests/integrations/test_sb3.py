@@ -85,16 +85,41 @@ def test_an_update_is_the_natural_gradient_in_its_trust_region(actions, use_sde)
     assert actions.contains(model.predict(np.zeros(3, np.float32))[0].astype(actions.dtype))
 
 
-@pytest.mark.parametrize(("actions", "bonus"), [(ACTIONS[0], 0.0), (ACTIONS[2], 0.1)], ids=str)
-def test_only_discrete_actions_below_their_least_entropy_get_a_bonus(actions, bonus):
-    def weights(**options):
-        uneven = {"net_arch": [4], "ortho_init": False}
-        model = small(Noise(actions), policy_kwargs=uneven, **options)
-        return flat(model.learn(16).policy.parameters())
+@pytest.mark.parametrize("actions", ACTIONS[2:], ids=str)
+@pytest.mark.parametrize("is_below", [False, True])
+def test_the_surest_states_get_a_bonus_while_the_mean_entropy_is_low(actions, is_below):
+    model = small(Noise(actions), policy_kwargs={"net_arch": [4], "ortho_init": False})
+    batch, seen = next(model.learn(16).rollout_buffer.get()), []
+    taken = batch.actions.flatten() if isinstance(actions, spaces.Discrete) else batch.actions
+    with torch.no_grad():
+        _, log_probs, entropy = model.policy.evaluate_actions(batch.observations, taken)
+    model.min_entropy = float(entropy.mean()) + (1e-4 if is_below else -1e-4)
+    model.actor_optimizer.backward = lambda _, advantages, **__: seen.append(advantages)
+    model._update_actor(batch._replace(advantages=torch.zeros(16)))
+    is_sure = entropy < model.min_entropy
+    assert 0 < is_sure.sum() < 16
+    torch.testing.assert_close(seen[0], 0.2 * is_below * is_sure * (-log_probs - entropy))
 
-    assert torch.equal(weights(), weights(min_entropy=0))
-    torch.testing.assert_close(weights(min_entropy=9), weights(min_entropy=0, ent_coef=bonus))
-    assert not torch.allclose(weights(), weights(ent_coef=0.1))
+
+class OwnStd(ActorCriticPolicy):
+    def __init__(self, *args, **kwargs):
+        super().__init__(*args, log_std_init=-1.0, **kwargs)
+
+
+@pytest.mark.parametrize(
+    ("bounds", "options", "std"),
+    [
+        ((-1, 1), {}, 0.5),
+        ((-0.4, 0.1), {}, 0.2),
+        ((0, 30), {}, 1.0),
+        ((-1, 1), {"use_sde": True}, 1.0),
+        ((-1, 1), {"policy_kwargs": {"log_std_init": 0.0}}, 1.0),
+        ((-1, 1), {"policy": OwnStd}, math.exp(-1)),
+    ],
+)
+def test_the_first_deviation_fits_the_bounds_unless_one_is_chosen(bounds, options, std):
+    stds = small(Noise(spaces.Box(*bounds, (2,))), **options).policy.log_std.detach().exp()
+    torch.testing.assert_close(stds, torch.full_like(stds, std))
 
 
 def test_a_mean_that_is_out_of_bounds_comes_back():
