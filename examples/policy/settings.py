@@ -65,7 +65,8 @@ class Settings:
         *("adam", "joint"),
     )
     anchor: float = option(1.0, "--value-loss adam: weight of the KL that its steps cause")
-    first_std: float = by_method("first_std", "of continuous actions, at the start", low=1e-12)
+    # Its range is inside the clamp of --state-std, beyond which there is no gradient.
+    first_std: float = by_method("first_std", "of continuous actions, 0.01 to 7", low=0.01, high=7)
     state_std: bool = switch("let the log-std depend on the state")
     flatten: bool = switch("give images to the MLP, and not to a CNN")
     actions: str = option("clip", "how continuous actions are kept in bounds", "clip", "tanh")

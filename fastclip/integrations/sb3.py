@@ -1,6 +1,5 @@
 """RAT as an algorithm of Stable-Baselines3."""
 
-import math
 from collections import defaultdict
 from collections.abc import Callable, Iterable
 from functools import partial
@@ -8,7 +7,6 @@ from itertools import islice
 from numbers import Real
 from typing import Any, ClassVar, Literal
 
-import numpy as np
 import torch
 from gymnasium import spaces
 from stable_baselines3 import PPO
@@ -52,8 +50,8 @@ class RAT(OnPolicyAlgorithm):  # type: ignore[misc]
         max_grad_norm: the clip of the critic's gradient.
         policy_kwargs: as for ``PPO``, but ``share_features_extractor`` is off unless it is given,
             since the critic's steps would move the policy outside the trust region. Without
-            ``log_std_init`` or gSDE, the actions' standard deviation starts at half of their
-            largest bound, and at most at 1.
+            ``log_std_init`` or gSDE, each action's standard deviation starts at half of its
+            larger bound, and at most at 1.
 
     Raises:
         ValueError: for a setting out of range, or a policy that has no per-sample gradients.
@@ -161,13 +159,11 @@ class RAT(OnPolicyAlgorithm):  # type: ignore[misc]
         self.policy_kwargs, policy = given, self.policy
         policy._get_constructor_parameters = partial(_constructor_parameters, policy)
 
-        is_gaussian = hasattr(policy, "log_std") and not self.use_sde
-        if is_gaussian and "log_std_init" not in given and not policy.log_std.any():
-            bound = float(abs(np.stack([self.action_space.low, self.action_space.high])).max())
-            nn.init.constant_(policy.log_std, math.log(bound / 2) if 0 < bound < 2 else 0.0)
+        if "log_std_init" not in given and not (self.use_sde or policy.squash_output):
+            self._fit_first_std()
 
         actor, critic = self._actor_and_critic()
-        groups = _apart(actor, [policy.log_std] if hasattr(policy, "log_std") else [])
+        groups = _apart(actor, self._log_std)
         self.actor_optimizer = fastclip.optim.RAT(
             [group for group in groups if group["params"]],
             self.lr_schedule(1),
@@ -178,6 +174,26 @@ class RAT(OnPolicyAlgorithm):  # type: ignore[misc]
         policy.optimizer = policy.optimizer_class(
             groups, lr=self.vf_learning_rate, **policy.optimizer_kwargs
         )
+
+    @property
+    def _log_std(self) -> list[Tensor]:
+        """A Gaussian policy's, if it is a parameter."""
+        return [p for name, p in self.policy.named_parameters(recurse=False) if name == "log_std"]
+
+    def _bounds(self) -> list[Tensor]:
+        ends = self.action_space.low, self.action_space.high
+        return [
+            torch.tensor(end, dtype=torch.float32, device=self.device).flatten() for end in ends
+        ]
+
+    @torch.no_grad()
+    def _fit_first_std(self) -> None:
+        """With Stable-Baselines3's 1, a third of the first actions in [-1, 1] would be clipped."""
+        for log_std in self._log_std:
+            low, high = self._bounds()
+            if log_std.requires_grad and log_std.shape == low.shape and not log_std.any():
+                std = low.abs().maximum(high.abs()) / 2
+                log_std.copy_(std.where(std > 0, 1).clamp(max=1).log())
 
     def _settings(self) -> dict[str, Any]:
         return {name: getattr(self, name) for name in ("max_kl", "damping", "memory", "decay")}
@@ -221,23 +237,30 @@ class RAT(OnPolicyAlgorithm):  # type: ignore[misc]
     ) -> "fastclip.per_sample.Jacobian":
         """Its ``aux`` is what `_bonus` needs of each sample's distribution."""
 
-        def log_prob(observation: _Observations, action: Tensor) -> tuple[Tensor, list[Tensor]]:
+        def log_prob(observation: _Observations, action: Tensor) -> tuple[Tensor, list[Any]]:
             distribution, aux = self.policy.get_distribution(observation), []
             if not isinstance(self.action_space, spaces.Box):
                 aux = [distribution.entropy()] if self.min_entropy else []
             elif self.bound_coef and not self.policy.squash_output:
-                aux = [distribution.distribution.mean, distribution.distribution.variance]
+                inner = getattr(distribution, "distribution", None)
+                aux = [getattr(inner, name, None) for name in ("mean", "variance")]
+            if any(each is None for each in aux):
+                raise ValueError(
+                    "this policy's distribution has no `entropy`, or no `distribution` with a mean "
+                    "and a variance: pass min_entropy=0 and bound_coef=0"
+                )
             return distribution.log_prob(action), aux
 
         return fastclip.per_sample.jacobian(log_prob, actor, observations, actions, has_aux=True)
 
     def train(self) -> None:
         """Updates the actor and then the critic from the rollout buffer."""
+        self._check_settings()  # A callback or `load` may have changed them.
         self.policy.set_training_mode(True)
         self._update_learning_rate(self.actor_optimizer)
         for group in self.actor_optimizer.param_groups:
-            group.update(self._settings())  # A callback or `load` may have changed them.
-            if group["params"][0] is getattr(self.policy, "log_std", None):
+            group.update(self._settings())
+            if group["params"][0] in set(self._log_std):
                 group["lr"] *= self.log_std_rate
         buffer, logs = self.rollout_buffer, defaultdict[str, list[Tensor]](list)
         for _ in range(self.n_epochs):
@@ -261,8 +284,8 @@ class RAT(OnPolicyAlgorithm):  # type: ignore[misc]
             self.logger.record(f"train/{name}", float(torch.stack(values).mean()))
         explained = explained_variance(buffer.values.flatten(), buffer.returns.flatten())
         self.logger.record("train/explained_variance", explained)
-        if hasattr(self.policy, "log_std"):
-            self.logger.record("train/std", float(self.policy.log_std.detach().exp().mean()))
+        for log_std in self._log_std:
+            self.logger.record("train/std", float(log_std.detach().exp().mean()))
         self.logger.record("train/skipped_steps", int(self.actor_optimizer.skipped_steps))
         self.logger.record("train/n_updates", self._n_updates, exclude="tensorboard")
 
@@ -292,10 +315,9 @@ class RAT(OnPolicyAlgorithm):  # type: ignore[misc]
         bonus = self.ent_coef * (jac.output.mean() - jac.output)
         if not jac.aux:
             return bonus
-        if isinstance(space := self.action_space, spaces.Box):
+        if isinstance(self.action_space, spaces.Box):
             mean, variance = (each.view_as(actions) for each in jac.aux)
-            low, high = (actions.new_tensor(bound).flatten() for bound in (space.low, space.high))
-            excess = mean - mean.clamp(low, high)
+            excess = mean - mean.clamp(*self._bounds())
             return bonus - self.bound_coef * (excess * (actions - mean) / variance).sum(1)
         entropy = jac.aux[0].flatten()
         is_low = entropy.maximum(entropy.mean()) < self.min_entropy

@@ -230,7 +230,9 @@ def test_flags_for_the_shared_rate_and_the_authors_settings(tmp_path):
     assert (rat.actions, rat.max_observation, rat.episodes, rat.is_joint) == ("tanh", 5, 100, True)
     assert (rat.lr, rat.max_kl, rat.memory, rat.schedule) == (0.05, math.inf, "gradient", "kl")
     assert (rat.clip, rat.max_norm, rat.damping, rat.entropy) == ("step", 0.5, 0.1, 0)
-    assert (rat.gamma, rat.first_std) == (0.999, 1)
+    assert (rat.gamma, rat.first_std, settings().gamma) == (0.999, 1, 0.99)
+    with pytest.raises(UsageError, match="--first-std must be in"):
+        settings("--state-std", "--first-std=10")
     kfac = settings("--published", "--algo=kfac", "--lr=0.2")
     assert (kfac.lr, kfac.damping, kfac.momentum) == (0.2, 1e-3, 0.9)
     assert (kfac.clip, kfac.max_lr) == ("gradient", 0.05)

@@ -12,6 +12,7 @@ import gymnasium as gym
 import numpy as np
 from gymnasium import spaces
 from stable_baselines3.common.callbacks import EvalCallback
+from stable_baselines3.common.distributions import CategoricalDistribution
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.envs import FakeImageEnv, IdentityEnv, SimpleMultiObsEnv
 from stable_baselines3.common.evaluation import evaluate_policy
@@ -101,25 +102,53 @@ def test_the_surest_states_get_a_bonus_while_the_mean_entropy_is_low(actions, is
     torch.testing.assert_close(seen[0], 0.2 * is_below * is_sure * (-log_probs - entropy))
 
 
-class OwnStd(ActorCriticPolicy):
-    def __init__(self, *args, **kwargs):
-        super().__init__(*args, log_std_init=-1.0, **kwargs)
+@pytest.mark.parametrize("coef", [0, 0.7])
+def test_the_penalty_is_the_noise_times_how_far_the_mean_is_out(coef):
+    model = small(Noise(), bound_coef=coef)
+    batch, seen = next(model.learn(16).rollout_buffer.get()), []
+    model.policy.action_net.bias.data.copy_(torch.tensor([-3.0, 0.0]))
+    with torch.no_grad():
+        normal = model.policy.get_distribution(batch.observations).distribution
+    model.actor_optimizer.backward = lambda _, advantages, **__: seen.append(advantages)
+    model._update_actor(batch._replace(advantages=torch.zeros(16)))
+    outwards = (normal.mean + 1) * (batch.actions - normal.mean) / normal.variance
+    torch.testing.assert_close(seen[0], -coef * outwards[:, 0])
+
+
+def altered(change):
+    class Policy(ActorCriticPolicy):
+        def __init__(self, *args, **kwargs):
+            super().__init__(*args, **kwargs)
+            change(self)
+
+    return {"policy": Policy}
 
 
 @pytest.mark.parametrize(
     ("bounds", "options", "std"),
     [
         ((-1, 1), {}, 0.5),
-        ((-0.4, 0.1), {}, 0.2),
-        ((0, 30), {}, 1.0),
+        ((np.float32([-0.4, 0]), np.float32([0.1, 30])), {}, [0.2, 1.0]),
+        ((np.float32([0, 0]), np.float32([0, 1])), {}, [1.0, 0.5]),
         ((-1, 1), {"use_sde": True}, 1.0),
         ((-1, 1), {"policy_kwargs": {"log_std_init": 0.0}}, 1.0),
-        ((-1, 1), {"policy": OwnStd}, math.exp(-1)),
+        ((-1, 1), altered(lambda policy: policy.log_std.data.fill_(-1)), math.exp(-1)),
+        ((-1, 1), altered(lambda policy: policy.log_std.requires_grad_(False)), 1.0),
+        ((-1, 1), altered(lambda policy: setattr(policy, "_squash_output", True)), 1.0),
     ],
 )
 def test_the_first_deviation_fits_the_bounds_unless_one_is_chosen(bounds, options, std):
     stds = small(Noise(spaces.Box(*bounds, (2,))), **options).policy.log_std.detach().exp()
-    torch.testing.assert_close(stds, torch.full_like(stds, std))
+    torch.testing.assert_close(stds, torch.tensor(std).expand_as(stds))
+
+
+def test_a_distribution_with_no_entropy_needs_no_least_one(monkeypatch):
+    monkeypatch.setattr(CategoricalDistribution, "entropy", lambda _: None)
+    with pytest.raises(ValueError, match="min_entropy=0"):
+        small(Noise(ACTIONS[2]))
+    model = small(Noise(ACTIONS[2]), min_entropy=0)
+    before = flat(model.policy.action_net.parameters())
+    assert not torch.equal(flat(model.learn(16).policy.action_net.parameters()), before)
 
 
 def test_a_mean_that_is_out_of_bounds_comes_back():
@@ -248,6 +277,13 @@ class OwnLikelihood(ActorCriticPolicy):
 def test_what_it_cannot_do_is_refused_at_construction(options, text):
     with pytest.raises((TypeError, ValueError), match=text):
         small(Noise(), **options)
+
+
+def test_a_bad_setting_that_is_assigned_later_is_refused():
+    model = small(Noise())
+    model.log_std_rate = -1
+    with pytest.raises(ValueError, match="log_std_rate"):
+        model.learn(16)
 
 
 def test_it_learns_cartpole():
