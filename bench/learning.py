@@ -89,13 +89,13 @@ RUNS = {
         for seed in SEEDS
         for loss in ("adam", "joint")
     },
-    **{f"example-rat-{seed}": Run("rat", seed=seed, example="") for seed in SEEDS},
-    "long-ant-101": Run("shared-rat", ANT, 10 * MILLION, SEEDS[0], example=""),
+    "shared-ant-101": Run("shared-rat", ANT, MILLION, SEEDS[0], example="--value-loss=joint"),
+    "long-ant-101": Run("shared-rat", ANT, 10 * MILLION, SEEDS[0], example="--value-loss=adam"),
     **{f"published-{method}-0": published(method) for method in METHODS_SHOWN},
     "published-ant-0": published("shared-rat", 10 * MILLION)._replace(env=ANT),
     "published-cheetah-0": published("shared-rat", 10 * MILLION),
 }
-DEFAULT_RUNS = ["sb3-*", "shared-*", "example-*", "long-*"]
+DEFAULT_RUNS = ["sb3-*", "shared-*", "long-*"]
 
 Curve = dict[str, NDArray[np.float64]]
 
@@ -137,7 +137,9 @@ def train(directory: Path, names: list[str], seconds: float) -> None:
 
 def worst_fall(returns: NDArray[np.float64]) -> float:
     """The deepest fall from an earlier best, as a share of the run's whole range."""
-    return np.nanmax(np.fmax.accumulate(returns) - returns) / np.ptp(returns[~np.isnan(returns)])
+    returns = returns[~np.isnan(returns)]
+    fall = (np.maximum.accumulate(returns) - returns).max(initial=0)
+    return fall and fall / np.ptp(returns)
 
 
 def report(directory: Path, images: Path) -> None:
@@ -146,13 +148,14 @@ def report(directory: Path, images: Path) -> None:
     for name in RUNS:
         if is_finished(directory, name):
             groups.setdefault(name.rpartition("-")[0], []).append(read(directory / name))
-    print("| Runs | Steps | Return, by seed | Mean | Worst fall | CPU minutes |")
-    print("|---" * 6 + "|")
+    print("| Runs | Steps | Return, by seed | Mean | Last tenth | Worst fall | CPU minutes |")
+    print("|---" * 7 + "|")
     for name, curves in groups.items():
-        ends = [curve["mean_return"][-1] for curve in curves]
+        returns = np.array([curve["mean_return"] for curve in curves])
+        ends, late = returns[:, -1], returns[:, -math.ceil(returns.shape[1] / 10) :]
         print(
             f"| {name} | {curves[0]['step'][-1]:,.0f} | {'; '.join(f'{x:,.1f}' for x in ends)} "
-            f"| {np.mean(ends):,.1f} | {max(worst_fall(c['mean_return']) for c in curves):.0%} "
+            f"| {ends.mean():,.1f} | {late.mean():,.1f} | {max(map(worst_fall, returns)):.0%} "
             f"| {np.mean([curve['cpu_s'][-1] for curve in curves]) / 60:.1f} |"
         )
     figures = {
@@ -161,8 +164,8 @@ def report(directory: Path, images: Path) -> None:
             for task, (env, _) in TASKS.items()
         },
         "shared": {
-            CHEETAH: {"Own Adam": "shared-adam", "Joint": "shared-joint", "Apart": "example-rat"},
-            ANT: {"Shared RAT": "long-ant", "--published": "published-ant"},
+            CHEETAH: {"Own Adam": "shared-adam", "Joint": "shared-joint"},
+            ANT: {"Own Adam": "long-ant", "Joint": "shared-ant"},
         },
     }
     for name, tasks in figures.items():

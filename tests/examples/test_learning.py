@@ -48,3 +48,4 @@ def test_a_stopped_run_goes_on_and_is_reported(tmp_path, monkeypatch, capsys):
 
 def test_the_worst_fall_is_from_an_earlier_best():
     assert learning.worst_fall(np.array([math.nan, 0, 8, 5, 10, 9])) == 0.3
+    assert learning.worst_fall(np.array([math.nan, 8])) == 0
