@@ -152,6 +152,11 @@ class RAT(OnPolicyAlgorithm):  # type: ignore[misc]
                 raise ValueError(f"`{name}` must be a number of at least 0, not {value!r}")
 
     def _setup_model(self) -> None:
+        if hasattr(self, "clip_range"):  # `load` has copied in the file's attributes.
+            raise ValueError(
+                "RAT cannot load PPO's file or take its `clip_range`. To start from its weights, "
+                "call model.policy.load_state_dict(PPO.load(path).policy.state_dict())"
+            )
         self._check_settings()
         given = self.policy_kwargs  # `load` compares what it is given with these.
         self.policy_kwargs = {"share_features_extractor": False} | given

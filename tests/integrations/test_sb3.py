@@ -11,6 +11,7 @@ pytest.importorskip("stable_baselines3", reason="needs the `sb3` extra")
 import gymnasium as gym
 import numpy as np
 from gymnasium import spaces
+from stable_baselines3 import PPO
 from stable_baselines3.common.callbacks import EvalCallback
 from stable_baselines3.common.distributions import CategoricalDistribution
 from stable_baselines3.common.env_util import make_vec_env
@@ -56,6 +57,14 @@ def flat(parameters):
     return parameters_to_vector(parameters).detach()
 
 
+def bonus_of(model, batch):
+    """What an update solves for when the advantages are zero."""
+    seen = []
+    model.actor_optimizer.backward = lambda _, advantages, **__: seen.append(advantages)
+    model._update_actor(batch._replace(advantages=torch.zeros(16)))
+    return seen[0]
+
+
 @pytest.mark.parametrize(
     ("actions", "use_sde"), [*((each, False) for each in ACTIONS), (ACTIONS[0], True)], ids=str
 )
@@ -90,29 +99,27 @@ def test_an_update_is_the_natural_gradient_in_its_trust_region(actions, use_sde)
 @pytest.mark.parametrize("is_below", [False, True])
 def test_the_surest_states_get_a_bonus_while_the_mean_entropy_is_low(actions, is_below):
     model = small(Noise(actions), policy_kwargs={"net_arch": [4], "ortho_init": False})
-    batch, seen = next(model.learn(16).rollout_buffer.get()), []
+    batch = next(model.learn(16).rollout_buffer.get())
     taken = batch.actions.flatten() if isinstance(actions, spaces.Discrete) else batch.actions
     with torch.no_grad():
         _, log_probs, entropy = model.policy.evaluate_actions(batch.observations, taken)
     model.min_entropy = float(entropy.mean()) + (1e-4 if is_below else -1e-4)
-    model.actor_optimizer.backward = lambda _, advantages, **__: seen.append(advantages)
-    model._update_actor(batch._replace(advantages=torch.zeros(16)))
     is_sure = entropy < model.min_entropy
     assert 0 < is_sure.sum() < 16
-    torch.testing.assert_close(seen[0], 0.2 * is_below * is_sure * (-log_probs - entropy))
+    torch.testing.assert_close(
+        bonus_of(model, batch), 0.2 * is_below * is_sure * (-log_probs - entropy)
+    )
 
 
 @pytest.mark.parametrize("coef", [0, 0.7])
 def test_the_penalty_is_the_noise_times_how_far_the_mean_is_out(coef):
     model = small(Noise(), bound_coef=coef)
-    batch, seen = next(model.learn(16).rollout_buffer.get()), []
+    batch = next(model.learn(16).rollout_buffer.get())
     model.policy.action_net.bias.data.copy_(torch.tensor([-3.0, 0.0]))
     with torch.no_grad():
         normal = model.policy.get_distribution(batch.observations).distribution
-    model.actor_optimizer.backward = lambda _, advantages, **__: seen.append(advantages)
-    model._update_actor(batch._replace(advantages=torch.zeros(16)))
     outwards = (normal.mean + 1) * (batch.actions - normal.mean) / normal.variance
-    torch.testing.assert_close(seen[0], -coef * outwards[:, 0])
+    torch.testing.assert_close(bonus_of(model, batch), -coef * outwards[:, 0])
 
 
 def altered(change):
@@ -197,6 +204,22 @@ def test_a_loaded_model_goes_on_as_the_saved_one_does(tmp_path):
         32
     )
     assert (changed.actor_optimizer.max_kl, changed.actor_optimizer.memory) == (None, None)
+
+
+@pytest.mark.parametrize(
+    ("policy", "env"),
+    [("MlpPolicy", Noise()), ("CnnPolicy", FakeImageEnv(screen_height=36, screen_width=36))],
+)
+def test_a_file_of_ppo_is_refused_with_a_way_to_take_its_weights(policy, env, tmp_path):
+    ppo = PPO(policy, env, n_steps=64, policy_kwargs={"net_arch": [4]}, seed=1, device="cpu")
+    ppo.save(tmp_path / "ppo")
+    with pytest.raises(ValueError, match="PPO's file"):
+        RAT.load(tmp_path / "ppo", device="cpu")
+    model = small(env, policy)
+    model.policy.load_state_dict(PPO.load(tmp_path / "ppo", device="cpu").policy.state_dict())
+    seen = ppo.policy.obs_to_tensor(env.reset(seed=0)[0])[0]
+    ours, theirs = (each.policy(seen, deterministic=True) for each in (model, ppo))
+    torch.testing.assert_close(ours, theirs)
 
 
 def test_vec_normalize_a_callback_and_the_logger(tmp_path):
