@@ -1,4 +1,4 @@
-"""One resumable Stable-Baselines3 run of bench/learning.py: RAT or PPO, with its own defaults."""
+"""One resumable Stable-Baselines3 run of bench/learning.py: RAT or PPO."""
 
 import csv
 import importlib
@@ -44,7 +44,7 @@ PIXELS: dict[str, Any] = {"features_extractor_class": SmallCNN, "net_arch": []}
 ADAM = {"optimizer_class": fastclip.optim.Adam, "optimizer_kwargs": {"eps": 1e-5}}
 
 
-def start(algorithm: str, task: str, seed: int, saved: Path) -> Any:
+def start(algorithm: str, task: str, seed: int, saved: Path, **options: Any) -> Any:
     """The model, which carries its rows and its normaliser so that one file holds the run."""
     pixels = task.startswith("MinAtar/")
     if pixels and task not in gym.registry:
@@ -62,10 +62,11 @@ def start(algorithm: str, task: str, seed: int, saved: Path) -> Any:
         "CnnPolicy" if pixels else "MlpPolicy",
         normaliser or env,
         n_steps=ROLLOUT // ENVS,
-        policy_kwargs=ADAM | (PIXELS if pixels else {}),
+        policy_kwargs=ADAM | (PIXELS if pixels else {}) | options.pop("policy_kwargs", {}),
         stats_window_size=EPISODES,
         seed=seed,
         device="cpu",
+        **options,
     )
     model.normaliser, model.rows = normaliser, []
     return model
@@ -82,12 +83,14 @@ def save(model: Any, out: Path) -> None:
     partial.replace(out / "progress.csv")
 
 
-def train(algorithm: str, task: str, seed: int, steps: int, out: Path, deadline: float) -> None:
+def train(
+    algorithm: str, task: str, seed: int, steps: int, out: Path, deadline: float, **options: Any
+) -> None:
     """Goes on until ``steps``, or until ``deadline`` on the monotonic clock."""
     torch.set_num_threads(1)
     torch.distributions.Distribution.set_default_validate_args(False)
     fastclip.patch()  # PPO's clip
-    model = start(algorithm, task, seed, out / "model.zip")
+    model = start(algorithm, task, seed, out / "model.zip", **options)
     model.set_logger(Logger(None, []))  # Or every call of `learn` would make a folder for its own.
     started = time.process_time() - (model.rows[-1][2] if model.rows else 0)
     while model.num_timesteps < steps:

@@ -16,7 +16,7 @@ import sys
 import tempfile
 import time
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -55,6 +55,13 @@ TASKS = {
     "breakout": ("MinAtar/Breakout-v1", MILLION),
 }
 SEEDS = 101, 102, 103  # The defaults were chosen on others.
+NARROW = {"policy_kwargs": {"log_std_init": math.log(0.5)}}  # RAT's first deviation on these tasks
+TUNED: dict[tuple[str, str], dict[str, Any]] = {
+    ("hopper", "rat"): {"vf_learning_rate": 3e-3, "vf_epochs": 10, "decay": 0.6},
+    ("breakout", "rat"): {"gae_lambda": 0.7},
+    ("halfcheetah", "ppo"): NARROW,
+    ("ant", "ppo"): NARROW,
+}
 
 
 class Run(NamedTuple):
@@ -65,6 +72,7 @@ class Run(NamedTuple):
     steps: int = MILLION
     seed: int = 0
     example: str | None = None
+    options: dict[str, Any] | None = None
 
     def flags(self) -> list[str]:
         # One thread a run makes its CPU time what its wall time would be on an idle core.
@@ -85,6 +93,11 @@ RUNS = {
         for method in agents.ALGORITHMS
     },
     **{
+        f"tuned-{task}-{method}-{seed}": Run(method, *TASKS[task], seed, options=options)
+        for (task, method), options in TUNED.items()
+        for seed in SEEDS
+    },
+    **{
         f"shared-{loss}-{seed}": Run("shared-rat", seed=seed, example=f"--value-loss={loss}")
         for seed in SEEDS
         for loss in ("adam", "joint")
@@ -95,7 +108,7 @@ RUNS = {
     "published-ant-0": published("shared-rat", 10 * MILLION)._replace(env=ANT),
     "published-cheetah-0": published("shared-rat", 10 * MILLION),
 }
-DEFAULT_RUNS = ["sb3-*", "shared-*", "long-*"]
+DEFAULT_RUNS = ["sb3-*", "tuned-*", "shared-*", "long-*"]
 
 Curve = dict[str, NDArray[np.float64]]
 
@@ -129,7 +142,8 @@ def train(directory: Path, names: list[str], seconds: float) -> None:
             print(f"Training {name}", flush=True)
             run, out = RUNS[name], directory / name
             if run.example is None:
-                agents.train(run.method, run.env, run.seed, run.steps, out, deadline)
+                options = run.options or {}
+                agents.train(run.method, run.env, run.seed, run.steps, out, deadline, **options)
             else:
                 train_example(run, out, deadline)
     print(f"{sum(not is_finished(directory, name) for name in names)} runs are unfinished.")

@@ -4,6 +4,7 @@
 
 import math
 import sys
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -30,18 +31,24 @@ def test_the_example_takes_every_runs_flags(tmp_path):
 
 def test_a_stopped_run_goes_on_and_is_reported(tmp_path, monkeypatch, capsys):
     name = "sb3-hopper-rat-101"
+    options = {"decay": 0.6, "policy_kwargs": {"net_arch": [4]}}
     monkeypatch.setattr(torch, "set_num_threads", lambda _: None)
     monkeypatch.setattr(fastclip, "patch", lambda: None)
     monkeypatch.setattr(torch.distributions.Distribution, "_validate_args", True)  # To restore it.
     monkeypatch.setitem(agents.ALGORITHMS, "rat", Tiny)
-    monkeypatch.setitem(learning.RUNS, name, learning.RUNS[name]._replace(steps=192))
-    agents.train("rat", "Hopper-v5", 101, 192, tmp_path / name, deadline=0)
+    run = learning.RUNS[name]._replace(steps=192, options=options)
+    monkeypatch.setitem(learning.RUNS, name, run)
+    with monkeypatch.context() as late:
+        late.setattr(agents, "time", SimpleNamespace(monotonic=lambda: math.inf, process_time=int))
+        learning.train(tmp_path, [name], seconds=1e6)
     assert learning.read(tmp_path / name)["step"].tolist() == [64]
     arguments = ["train", str(tmp_path), "sb3-hopper-r*1", f"--images={tmp_path}"]
     monkeypatch.setattr(sys, "argv", ["learning.py", *arguments])
     learning.main()
     assert learning.read(tmp_path / name)["step"].tolist() == [64, 128, 192]
-    assert Tiny.load(tmp_path / name / "model.zip").normaliser.obs_rms.count > 192
+    model = Tiny.load(tmp_path / name / "model.zip")
+    assert model.normaliser.obs_rms.count > 192
+    assert (model.decay, model.policy_kwargs) == (0.6, agents.ADAM | {"net_arch": [4]})
     assert "| sb3-hopper-rat | 192 |" in capsys.readouterr().out
     assert (tmp_path / "learning-sb3.png").exists()
 
