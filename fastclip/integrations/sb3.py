@@ -11,6 +11,7 @@ import torch
 from gymnasium import spaces
 from stable_baselines3 import PPO
 from stable_baselines3.common.on_policy_algorithm import OnPolicyAlgorithm
+from stable_baselines3.common.save_util import load_from_zip_file
 from stable_baselines3.common.utils import explained_variance, obs_as_tensor
 from torch import Tensor, nn
 
@@ -50,8 +51,8 @@ class RAT(OnPolicyAlgorithm):  # type: ignore[misc]
         max_grad_norm: the clip of the critic's gradient.
         policy_kwargs: as for ``PPO``, but ``share_features_extractor`` is off unless it is given,
             since the critic's steps would move the policy outside the trust region. Without
-            ``log_std_init`` or gSDE, each action's standard deviation starts at half of its
-            larger bound, and at most at 1.
+            ``log_std_init`` or gSDE, each action's standard deviation starts at half the
+            distance from 0 to its farther bound, and at most at 1.
 
     Raises:
         ValueError: for a setting out of range, or a policy that has no per-sample gradients.
@@ -63,6 +64,7 @@ class RAT(OnPolicyAlgorithm):  # type: ignore[misc]
 
     policy_aliases: ClassVar[dict[str, Any]] = dict(PPO.policy_aliases)
     policy_kwargs: dict[str, Any]
+    _current_progress_remaining: float
 
     def __init__(
         self,
@@ -136,6 +138,14 @@ class RAT(OnPolicyAlgorithm):  # type: ignore[misc]
         if _init_setup_model:
             self._setup_model()
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        """Stable-Baselines3 copies these settings once, and would ignore a later value."""
+        super().__setattr__(name, value)
+        if name in ("gamma", "gae_lambda") and hasattr(self, "rollout_buffer"):
+            setattr(self.rollout_buffer, name, value)
+        elif name == "learning_rate" and hasattr(self, "lr_schedule"):
+            self._setup_lr_schedule()
+
     def _check_settings(self) -> None:
         fewest = 2 if self.normalize_advantage else 1  # One advantage less its mean is zero.
         counts = {"n_steps": 1, "batch_size": fewest, "n_epochs": 1}
@@ -144,19 +154,14 @@ class RAT(OnPolicyAlgorithm):  # type: ignore[misc]
                 raise ValueError(f"`{name}` must be an integer of at least {low}, not {value!r}")
         if self.n_steps * self.n_envs < fewest:
             raise ValueError("`n_steps` must give a rollout two samples, to normalise advantages")
-        for name in ("log_std_rate", "vf_learning_rate", "max_grad_norm"):
-            if not (isinstance(value := getattr(self, name), Real) and float(value) > 0):
-                raise ValueError(f"`{name}` must be a positive number, not {value!r}")
-        for name in ("min_entropy", "bound_coef"):
-            if not (isinstance(value := getattr(self, name), Real) and float(value) >= 0):
-                raise ValueError(f"`{name}` must be a number of at least 0, not {value!r}")
+        if not (isinstance(value := self.max_grad_norm, Real) and float(value) > 0):
+            raise ValueError(f"`max_grad_norm` must be a positive number, not {value!r}")
+        for name in ("log_std_rate", "vf_learning_rate", "min_entropy", "bound_coef"):
+            value = getattr(self, name)
+            if not (isinstance(value, Real) and 0 <= float(value) < torch.inf):
+                raise ValueError(f"`{name}` must be a finite number of at least 0, not {value!r}")
 
     def _setup_model(self) -> None:
-        if hasattr(self, "clip_range"):  # `load` has copied in the file's attributes.
-            raise ValueError(
-                "RAT cannot load PPO's file or take its `clip_range`. To start from its weights, "
-                "call model.policy.load_state_dict(PPO.load(path).policy.state_dict())"
-            )
         self._check_settings()
         given = self.policy_kwargs  # `load` compares what it is given with these.
         self.policy_kwargs = {"share_features_extractor": False} | given
@@ -164,7 +169,7 @@ class RAT(OnPolicyAlgorithm):  # type: ignore[misc]
         self.policy_kwargs, policy = given, self.policy
         policy._get_constructor_parameters = partial(_constructor_parameters, policy)
 
-        if "log_std_init" not in given and not (self.use_sde or policy.squash_output):
+        if "log_std_init" not in given and not policy.squash_output:
             self._fit_first_std()
 
         actor, critic = self._actor_and_critic()
@@ -247,8 +252,10 @@ class RAT(OnPolicyAlgorithm):  # type: ignore[misc]
             if not isinstance(self.action_space, spaces.Box):
                 aux = [distribution.entropy()] if self.min_entropy else []
             elif self.bound_coef and not self.policy.squash_output:
-                inner = getattr(distribution, "distribution", None)
-                aux = [getattr(inner, name, None) for name in ("mean", "variance")]
+                try:
+                    aux = [distribution.distribution.mean, distribution.distribution.variance]
+                except (AttributeError, NotImplementedError):
+                    aux = [None]
             if any(each is None for each in aux):
                 raise ValueError(
                     "this policy's distribution has no `entropy`, or no `distribution` with a mean "
@@ -258,10 +265,20 @@ class RAT(OnPolicyAlgorithm):  # type: ignore[misc]
 
         return fastclip.per_sample.jacobian(log_prob, actor, observations, actions, has_aux=True)
 
+    def collect_rollouts(
+        self, env: Any, callback: Any, rollout_buffer: Any, n_rollout_steps: int
+    ) -> bool:
+        """Fills the buffer, at the size that ``n_steps`` now has."""
+        self._check_settings()
+        rollout_buffer.buffer_size = n_rollout_steps
+        return super().collect_rollouts(env, callback, rollout_buffer, n_rollout_steps)
+
     def train(self) -> None:
         """Updates the actor and then the critic from the rollout buffer."""
         self._check_settings()  # A callback or `load` may have changed them.
         self.policy.set_training_mode(True)
+        # The last rollout can overshoot, and a linear schedule would then step backwards.
+        self._current_progress_remaining = max(self._current_progress_remaining, 0.0)
         self._update_learning_rate(self.actor_optimizer)
         for group in self.actor_optimizer.param_groups:
             group.update(self._settings())
@@ -270,7 +287,7 @@ class RAT(OnPolicyAlgorithm):  # type: ignore[misc]
         buffer, logs = self.rollout_buffer, defaultdict[str, list[Tensor]](list)
         for _ in range(self.n_epochs):
             # A short last minibatch would take a whole step, judged on its few samples.
-            whole = max(self.n_steps * self.n_envs // self.batch_size, 1)
+            whole = max(buffer.buffer_size * self.n_envs // self.batch_size, 1)
             for batch in islice(buffer.get(self.batch_size), whole):
                 for name, value in self._update_actor(batch).items():
                     logs[name].append(value)
@@ -354,6 +371,21 @@ class RAT(OnPolicyAlgorithm):  # type: ignore[misc]
         return super().learn(
             total_timesteps, callback, log_interval, tb_log_name, reset_num_timesteps, progress_bar
         )
+
+    def set_parameters(
+        self, load_path_or_dict: Any, exact_match: bool = True, device: torch.device | str = "auto"
+    ) -> None:
+        """Loads weights and optimizers. It refuses another algorithm's before it changes any."""
+        saved = load_path_or_dict
+        if not isinstance(saved, dict):
+            _, saved, _ = load_from_zip_file(saved, load_data=False, device=device)
+        if "policy.optimizer" in saved and len(saved["policy.optimizer"]["param_groups"]) == 1:
+            raise ValueError(
+                "RAT cannot load another algorithm's optimizer. To start from PPO's weights, give "
+                "RAT the same `policy_kwargs`, and call "
+                "model.policy.load_state_dict(PPO.load(path).policy.state_dict())"
+            )
+        super().set_parameters(saved, exact_match, device)
 
     def _get_torch_save_params(self) -> tuple[list[str], list[str]]:
         return ["policy", "policy.optimizer", "actor_optimizer"], []

@@ -11,7 +11,7 @@ pytest.importorskip("stable_baselines3", reason="needs the `sb3` extra")
 import gymnasium as gym
 import numpy as np
 from gymnasium import spaces
-from stable_baselines3 import PPO
+from stable_baselines3 import A2C, PPO
 from stable_baselines3.common.callbacks import EvalCallback
 from stable_baselines3.common.distributions import CategoricalDistribution
 from stable_baselines3.common.env_util import make_vec_env
@@ -21,6 +21,7 @@ from stable_baselines3.common.policies import ActorCriticPolicy
 from stable_baselines3.common.torch_layers import FlattenExtractor
 from stable_baselines3.common.vec_env import VecNormalize
 from torch import nn
+from torch.distributions import Distribution, Normal
 from torch.nn.utils import parameters_to_vector
 
 from fastclip.integrations.sb3 import RAT
@@ -131,6 +132,14 @@ def altered(change):
     return {"policy": Policy}
 
 
+def make_log_std_a_buffer(policy):
+    del policy.log_std
+    policy.register_buffer("log_std", torch.zeros(2))
+
+
+SQUASHED = altered(lambda policy: setattr(policy, "_squash_output", True))
+
+
 @pytest.mark.parametrize(
     ("bounds", "options", "std"),
     [
@@ -141,7 +150,9 @@ def altered(change):
         ((-1, 1), {"policy_kwargs": {"log_std_init": 0.0}}, 1.0),
         ((-1, 1), altered(lambda policy: policy.log_std.data.fill_(-1)), math.exp(-1)),
         ((-1, 1), altered(lambda policy: policy.log_std.requires_grad_(False)), 1.0),
-        ((-1, 1), altered(lambda policy: setattr(policy, "_squash_output", True)), 1.0),
+        ((-1, 1), SQUASHED, 1.0),
+        ((-1, 1), altered(lambda p: setattr(p, "log_std", nn.Parameter(torch.zeros(1)))), 1.0),
+        ((-1, 1), altered(make_log_std_a_buffer), 1.0),
     ],
 )
 def test_the_first_deviation_fits_the_bounds_unless_one_is_chosen(bounds, options, std):
@@ -156,6 +167,16 @@ def test_a_distribution_with_no_entropy_needs_no_least_one(monkeypatch):
     model = small(Noise(ACTIONS[2]), min_entropy=0)
     before = flat(model.policy.action_net.parameters())
     assert not torch.equal(flat(model.learn(16).policy.action_net.parameters()), before)
+
+
+def test_a_distribution_with_no_variance_trains_without_the_penalty(monkeypatch):
+    monkeypatch.setattr(Normal, "variance", Distribution.variance)
+    with pytest.raises(ValueError, match="bound_coef=0"):
+        small(Noise())
+    for options in ({"bound_coef": 0}, SQUASHED):
+        model = small(Noise(), **options)
+        before = flat(model.policy.action_net.parameters())
+        assert not torch.equal(flat(model.learn(16).policy.action_net.parameters()), before)
 
 
 def test_a_mean_that_is_out_of_bounds_comes_back():
@@ -199,6 +220,9 @@ def test_a_loaded_model_goes_on_as_the_saved_one_does(tmp_path):
     )
     assert model.actor_optimizer.param_groups[0]["lr"] == 0.01
 
+    model.set_parameters(tmp_path / "model", device="cpu")
+    saved = RAT.load(tmp_path / "model", device="cpu").policy.state_dict()
+    torch.testing.assert_close(model.policy.state_dict(), saved, rtol=0, atol=0)
     assert RAT.load(tmp_path / "model").predict(np.zeros(3, np.float32))[0].shape == (2,)
     changed = RAT.load(tmp_path / "model", make_vec_env(Noise, 2), max_kl=None, memory=None).learn(
         32
@@ -207,18 +231,24 @@ def test_a_loaded_model_goes_on_as_the_saved_one_does(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("policy", "env"),
-    [("MlpPolicy", Noise()), ("CnnPolicy", FakeImageEnv(screen_height=36, screen_width=36))],
+    ("other", "policy", "env"),
+    [
+        (A2C, "MlpPolicy", Noise()),
+        (PPO, "CnnPolicy", FakeImageEnv(screen_height=36, screen_width=36)),
+    ],
 )
-def test_a_file_of_ppo_is_refused_with_a_way_to_take_its_weights(policy, env, tmp_path):
-    ppo = PPO(policy, env, n_steps=64, policy_kwargs={"net_arch": [4]}, seed=1, device="cpu")
-    ppo.save(tmp_path / "ppo")
-    with pytest.raises(ValueError, match="PPO's file"):
-        RAT.load(tmp_path / "ppo", device="cpu")
+def test_another_algorithms_file_is_refused_but_its_weights_fit(other, policy, env, tmp_path):
+    source = other(policy, env, n_steps=64, policy_kwargs={"net_arch": [4]}, seed=1, device="cpu")
+    source.save(path := tmp_path / "other")
     model = small(env, policy)
-    model.policy.load_state_dict(PPO.load(tmp_path / "ppo", device="cpu").policy.state_dict())
-    seen = ppo.policy.obs_to_tensor(env.reset(seed=0)[0])[0]
-    ours, theirs = (each.policy(seen, deterministic=True) for each in (model, ppo))
+    before = flat(model.policy.parameters())
+    for load in (RAT.load, model.set_parameters):
+        with pytest.raises(ValueError, match="another algorithm"):
+            load(path, device="cpu")
+    assert torch.equal(flat(model.policy.parameters()), before)
+    model.policy.load_state_dict(other.load(path, device="cpu").policy.state_dict())
+    seen = source.policy.obs_to_tensor(env.reset(seed=0)[0])[0]
+    ours, theirs = (each.policy(seen, deterministic=True) for each in (model, source))
     torch.testing.assert_close(ours, theirs)
 
 
@@ -289,7 +319,8 @@ class OwnLikelihood(ActorCriticPolicy):
         ({"policy": OwnLikelihood}, "get_distribution"),
         *(({name: 0}, name) for name in ("n_steps", "n_epochs", "vf_epochs", "vf_batch_size")),
         *(({name: 1}, name) for name in ("n_steps", "batch_size")),
-        *(({name: 0}, name) for name in ("max_kl", "damping", "vf_learning_rate", "max_grad_norm")),
+        *(({name: 0}, name) for name in ("max_kl", "damping", "max_grad_norm")),
+        *(({"vf_learning_rate": rate}, "vf_learning_rate") for rate in (-1, math.inf)),
         *(({name: -1}, name) for name in ("log_std_rate", "min_entropy", "bound_coef")),
         *(({name: None}, name) for name in ("max_grad_norm", "min_entropy")),
         ({"memory": "none"}, "memory"),
@@ -302,11 +333,37 @@ def test_what_it_cannot_do_is_refused_at_construction(options, text):
         small(Noise(), **options)
 
 
-def test_a_bad_setting_that_is_assigned_later_is_refused():
+@pytest.mark.parametrize("name", ["log_std_rate", "n_steps"])
+def test_a_bad_setting_that_is_assigned_later_is_refused(name):
     model = small(Noise())
-    model.log_std_rate = -1
-    with pytest.raises(ValueError, match="log_std_rate"):
+    setattr(model, name, -1)
+    with pytest.raises(ValueError, match=name):
         model.learn(16)
+
+
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [("learning_rate", 1e-4), ("gamma", 0.5), ("gae_lambda", 0.5), ("n_steps", 8), ("n_steps", 32)],
+)
+def test_an_assigned_setting_trains_as_a_given_one_does(name, value):
+    given = small(Noise(), **{name: value}).learn(32)
+    assigned = small(Noise())
+    setattr(assigned, name, value)
+    assert torch.equal(*(flat(each.policy.parameters()) for each in (assigned.learn(32), given)))
+
+
+def test_a_rate_of_zero_holds_its_parameters():
+    model = small(Noise(), log_std_rate=0, vf_learning_rate=0)
+    before = copy.deepcopy(model.policy.state_dict())
+    after = model.learn(16).policy.state_dict()
+    held = {name for name in before if torch.equal(before[name], after[name])}
+    assert held == {name for name in before if name == "log_std" or "value_net" in name}
+
+
+def test_a_linear_schedule_ends_at_zero_when_the_last_rollout_overshoots():
+    model = small(Noise(), learning_rate=lambda left: 0.1 * left)
+    before = flat(model.policy.action_net.parameters())
+    assert torch.equal(flat(model.learn(10).policy.action_net.parameters()), before)
 
 
 def test_it_learns_cartpole():
