@@ -58,7 +58,6 @@ SEEDS = 101, 102, 103  # The defaults were chosen on others.
 NARROW = {"policy_kwargs": {"log_std_init": math.log(0.5)}}  # RAT's first deviation on these tasks
 TUNED: dict[tuple[str, str], dict[str, Any]] = {
     ("hopper", "rat"): {"vf_learning_rate": 3e-3, "vf_epochs": 10, "decay": 0.6},
-    ("breakout", "rat"): {"gae_lambda": 0.7},
     ("halfcheetah", "ppo"): NARROW,
     ("ant", "ppo"): NARROW,
 }
